@@ -1,0 +1,1 @@
+"""Private: what each quantized format is, and how its bytes are held."""

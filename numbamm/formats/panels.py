@@ -1,0 +1,71 @@
+"""Panels: the form in which weights are multiplied.
+
+A panel holds the blocks of 16 rows in exactly their GGUF size. Each float16 or 32-bit word of a
+block is followed by the same one of the other 15 rows, so a vector load gives one row to each
+lane and no kernel sums across lanes. The form is the same on every processor.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .layout import Layout
+
+PANEL_ROWS = 16
+_CACHE_LINE = 64
+
+
+class PanelRows(NamedTuple):
+    """A matrix of `rows` by `columns` weights that starts at row `skipped` of the first panel."""
+
+    layout: Layout
+    panels: NDArray[np.void]
+    skipped: int
+    rows: int
+    columns: int
+
+
+def aligned_bytes(count: int) -> NDArray[np.uint8]:
+    """Uninitialised bytes that start on a cache line."""
+    raw = np.empty(count + _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
+    return raw[start : start + count]
+
+
+def empty_panels(layout: Layout, rows: int, blocks: int) -> NDArray[np.void]:
+    """Room for `rows` rows, as records of shape (panels, blocks)."""
+    record, count = _panel_record(layout), -(-rows // PANEL_ROWS)
+    return aligned_bytes(count * blocks * record.itemsize).view(record).reshape(count, blocks)
+
+
+def pack(layout: Layout, data: NDArray[np.uint8], panels: NDArray[np.void]) -> None:
+    """Write GGUF rows (rows, bytes per row) into `panels`; spare rows become zeros."""
+    if spare := -len(data) % PANEL_ROWS:
+        data = np.concatenate([data, np.zeros((spare, data.shape[1]), np.uint8)])
+    blocks = np.ascontiguousarray(data).view(layout.fields)
+    blocks = blocks.reshape(len(panels), PANEL_ROWS, panels.shape[1])
+    for name in layout.fields.names or ():
+        panels[name] = np.moveaxis(blocks[name], 1, -1)
+
+
+def unpack(layout: Layout, panels: NDArray[np.void], rows: NDArray[np.intp]) -> NDArray[np.uint8]:
+    """The GGUF bytes of some rows."""
+    blocks = np.empty((len(rows), panels.shape[1]), layout.fields)
+    panel, lane = np.divmod(rows, PANEL_ROWS)
+    for name in layout.fields.names or ():
+        blocks[name] = panels[name][panel, ..., lane]
+    return blocks.view(np.uint8)
+
+
+def field_offset(layout: Layout, name: str) -> int:
+    """Where a field starts within one block of a panel, in bytes."""
+    fields: Any = _panel_record(layout).fields
+    return int(fields[name][1])
+
+
+@functools.cache
+def _panel_record(layout: Layout) -> np.dtype[np.void]:
+    fields = [(name, layout.fields[name]) for name in layout.fields.names or ()]
+    return np.dtype([(name, field.base, (*field.shape, PANEL_ROWS)) for name, field in fields])
