@@ -1,0 +1,1 @@
+"""Private: the CPU backend. Its functions trust their arguments; `ops` checks them."""

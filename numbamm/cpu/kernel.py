@@ -1,0 +1,87 @@
+"""Kernels: `@njit` task functions, compiled on first use and run across the pool."""
+
+import functools
+import inspect
+import struct
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import compiler, pool
+from .scheduler import JOB_HEADER, NONE, array_data
+from .simd import Int64s, Pointer, Value, Var, address_of, constant, inlined, pointer_at, tile, when
+
+Task: TypeAlias = Callable[..., None]
+_NUMBER_CODES = {int: "q", float: "d"}
+
+
+def kernel(make_task: Callable[..., Task]) -> Callable[..., "Kernel"]:
+    """Turn a function that builds a task into one that gives a `Kernel` for each set of arguments.
+
+    A task is `task(index, scratch, *arrays, *numbers)`, and its annotations declare what it takes:
+    `Annotated[Pointer, dtype]` for an array, `int` or `float` for a number. `scratch` points to
+    `pool.SCRATCH_BYTES` that belong to the thread. The builder's arguments are compile-time
+    constants, whose reprs name the kernel in the disk cache.
+    """
+
+    @functools.cache
+    @functools.wraps(make_task)
+    def specialise(*constants: Any) -> Kernel:
+        module = make_task.__module__.removeprefix(f"{__package__}.")
+        name = f"{module}.{make_task.__name__}({', '.join(map(repr, constants))})"
+        return Kernel(name, make_task(*constants))
+
+    return specialise
+
+
+class Kernel:
+    def __init__(self, name: str, task: Task) -> None:
+        _, scratch, *kinds = (p.annotation for p in inspect.signature(task).parameters.values())
+        dtypes = [kind.__metadata__[0] for kind in kinds if kind not in _NUMBER_CODES]
+        numbers = kinds[len(dtypes) :]
+        codes = "q" * (JOB_HEADER + len(dtypes)) + "".join(_NUMBER_CODES[kind] for kind in numbers)
+        self._arrays = len(dtypes)
+        self._pack = struct.Struct(codes).pack
+        self._entry = _entry(task, scratch.__metadata__[0], dtypes, numbers)
+        self._address = compiler.entry_address(name, self._entry)
+        self._launch = pool.launcher()
+
+    def run(self, tasks: int, *arguments: Any) -> None:
+        """Run tasks 0 to `tasks - 1`, in any order and on any thread, and wait for them all.
+
+        An array must be an ndarray, and is passed as the address of its first element; None
+        is a null pointer. Nothing is checked. A single task runs on the calling thread.
+        """
+        workers = pool.pool_words() if tasks > 1 else None
+        arrays = workers, pool.caller.scratch, None, *arguments[: self._arrays]
+        self._launch(self._pack(self._address, tasks, *map(id, arrays), *arguments[self._arrays :]))
+
+    def assembly(self) -> str:
+        return compiler.assembly(self._entry)
+
+
+def _entry(
+    task: Task, scratch_dtype: Any, dtypes: list[Any], numbers: list[type]
+) -> compiler.Entry:
+    """An entry point that unpacks a job's words and calls the task."""
+    compiled = inlined(task)
+
+    @tile
+    def unpack(job: Pointer, scratch: Value) -> tuple[Pointer | Value, ...]:
+        words = job + JOB_HEADER
+        arrays = [_array(words[place], job[NONE], dtype) for place, dtype in enumerate(dtypes)]
+        rest = [words.cast(kind)[place] for place, kind in enumerate(numbers, len(dtypes))]
+        return pointer_at(scratch, scratch_dtype), *arrays, *rest
+
+    def entry(job: Int64s, index: int, scratch: int) -> None:
+        compiled(index, *unpack(job, scratch))
+
+    return entry
+
+
+def _array(array_id: Value, none_id: Value, dtype: Any) -> Pointer:
+    address = Var(constant(0, np.intp))
+    with when(array_id != none_id):
+        address.value = address_of(array_data(array_id, dtype))
+    return pointer_at(address.value, dtype)

@@ -1,0 +1,64 @@
+"""The vector layer: tiles are Python functions on `Value`s that `@njit` kernels call."""
+
+from .bridge import JIT_OPTIONS, PointerType, inlined, tile
+from .control import Var, loop, when
+from .memory import (
+    Bytes,
+    Doubles,
+    Floats,
+    Int64s,
+    Pointer,
+    address_of,
+    pointer_at,
+    register_dtype,
+    stack,
+)
+from .portable import ByteDot
+from .select import isa
+from .values import (
+    Value,
+    concatenate,
+    constant,
+    intrinsic,
+    lane_max,
+    lane_sum,
+    maximum,
+    minimum,
+    nearest_int,
+    shuffle,
+    transpose,
+    where,
+)
+
+__all__ = [
+    "JIT_OPTIONS",
+    "ByteDot",
+    "Bytes",
+    "Doubles",
+    "Floats",
+    "Int64s",
+    "Pointer",
+    "PointerType",
+    "Value",
+    "Var",
+    "address_of",
+    "concatenate",
+    "constant",
+    "inlined",
+    "intrinsic",
+    "isa",
+    "lane_max",
+    "lane_sum",
+    "loop",
+    "maximum",
+    "minimum",
+    "nearest_int",
+    "pointer_at",
+    "register_dtype",
+    "shuffle",
+    "stack",
+    "tile",
+    "transpose",
+    "when",
+    "where",
+]

@@ -1,0 +1,106 @@
+"""The primitives in which processors differ, as plain LLVM IR that is right on any of them.
+
+An instruction set subclasses `Portable` and replaces what it does better.
+"""
+
+import numpy as np
+
+from .values import Value, constant, intrinsic, where
+
+
+class ByteDot:
+    """Sums of products of weight codes and int8 activations, four bytes to a 32-bit lane.
+
+    A group's sum is `start`, then `add` for each operand in turn, then `finish`. It is exact.
+    """
+
+    operands_per_word = 1
+    has_start = True
+
+    def __init__(self, zero: int) -> None:
+        self.zero = zero
+
+    def weights(self, codes: Value) -> list[Value]:
+        """The uint32 operands that words of unsigned codes become."""
+        return [codes]
+
+    def activations(self, values: Value) -> Value:
+        """A run of int8 activations in the form that `add` reads, one uint32 an operand."""
+        return values.view(np.uint32)
+
+    def start(self, front: Value, back: Value) -> Value:
+        """The uint32 that takes `zero` out of a group's sum.
+
+        `front` and `back` are int32 sums of the first and the last two activations of each word.
+        """
+        total: Value = (front + back) * -self.zero
+        return total.view(np.uint32)
+
+    def add(self, total: Value, weights: Value, activations: Value) -> Value:
+        products = weights.view(np.uint8).to(np.int32) * activations.view(np.int8).to(np.int32)
+        for byte in range(4):
+            total += products[byte::4].view(np.uint32)
+        return total
+
+    def scale(self, scales: Value) -> Value:
+        """int32 scales that fit a byte, as the uint32 operand of `finish`."""
+        return scales.view(np.uint32)
+
+    def finish(self, total: Value, scale: Value | None) -> Value:
+        """The int32 sum, times `scale` if there is one."""
+        return (total if scale is None else total * scale).view(np.int32)
+
+
+class Portable:
+    name = "portable"
+    vector_bytes = 16
+    registers = 16
+    quantized_tile_rows = 2  # rows of x that meet a panel at once
+    spins_per_microsecond = 500  # of a loop around `relax`, roughly
+
+    def byte_dot(self, bits: int, zero: int, group_size: int) -> ByteDot:
+        """The best way to multiply groups of `bits`-bit codes, centred on `zero`."""
+        return ByteDot(zero)
+
+    def pair_dot(self, a: Value, b: Value) -> Value:
+        """Multiply int16 lanes, and add each neighbouring pair into an int32 lane."""
+        products = a.view(np.int16).to(np.int32) * b.view(np.int16).to(np.int32)
+        total: Value = products[0::2] + products[1::2]
+        return total
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        """`a * b + c`, fused where the processor can."""
+        a, b = a.paired_with(b)
+        return intrinsic("fmuladd", a, b, c.splat(a.lanes))
+
+    def half_to_float(self, bits: Value) -> Value:
+        """float16, given as uint16, to float32."""
+        wide = bits.to(np.uint32)
+        size = (wide & 0x7FFF) << 13
+        normal = size + where(size >= 31 << 23, constant(224 << 23, np.uint32), 112 << 23)
+        tiny = (wide & 0x3FF).view(np.int32).to(np.float32) * 2.0**-24
+        magnitude = where(size < 1 << 23, tiny.view(np.uint32), normal)
+        value: Value = magnitude | (wide & 0x8000) << 16
+        return value.view(np.float32)
+
+    def float_to_half(self, value: Value) -> Value:
+        """float32 to the nearest float16, ties to even, given as uint16."""
+        bits = value.view(np.uint32)
+        size = bits & 0x7FFFFFFF
+        normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+        # Beside 0.5, float32's last place is the step between subnormal float16 values.
+        tiny = (size.view(np.float32) + 0.5).view(np.uint32) - 0x3F000000
+        special = where(size > 0x7F800000, constant(0x7E00, np.uint32), 0x7C00)
+        magnitude = where(size >= 143 << 23, special, where(size < 113 << 23, tiny, normal))
+        half: Value = magnitude | bits >> 16 & 0x8000
+        return half.to(np.uint16)
+
+    def pin(self, vector: Value) -> Value:
+        """The same vector, computed here and held in a register.
+
+        Left alone, LLVM regroups a tile's integer sums and hoists its loads until they spill.
+        """
+        return vector
+
+    def relax(self) -> None:
+        """Tell the processor that this is a waiting loop."""
