@@ -1,0 +1,1 @@
+"""Benchmarks: `suites` tracks numbamm with asv, and `peers` times it beside other libraries."""

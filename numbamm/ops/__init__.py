@@ -1,0 +1,1 @@
+"""Private: the array operations. Each checks its arguments, then calls a backend."""

@@ -1,0 +1,235 @@
+"""`QuantizedArray`, and the way back to floats."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..cpu.dequantize import decode_panels
+from ..formats.panels import PANEL_ROWS, PanelRows
+from ..formats.storage import Storage
+from ..formats.table import find_layout
+from .arguments import as_array, float_dtype, integer
+from .indexing import select_rows
+
+_USE_TRANSPOSE = "a QuantizedArray has shape (N, K): write x @ q.T, or qmatmul(x, q)"
+
+
+class QuantizedArray:
+    """An immutable array of weights of shape (..., N, K), quantized in blocks along K.
+
+    Get one from `quantize`, `load` or `QuantizedArray.from_blocks`. `x @ q.T` multiplies by it and
+    `np.asarray(q)` dequantizes it. Any axis but K can be indexed; as in NumPy, a run of
+    neighbouring rows shares the memory of the whole.
+
+    Examples
+    --------
+    >>> import numpy as np, numbamm as nmm
+    >>> q = nmm.quantize(np.ones((3, 64), np.float32), "q4_0")
+    >>> q, q.nbytes
+    (QuantizedArray(shape=(3, 64), format='q4_0'), 108)
+    >>> np.ones(64, np.float32) @ q[1:].T
+    array([64., 64.], dtype=float32)
+    """
+
+    __module__ = "numbamm"
+    __slots__ = ("__weakref__", "_first_row", "_packed", "_shape", "_storage")
+    __array_ufunc__ = None  # or NumPy would dequantize the whole array for `x @ q`
+    _is_quantized = True
+    _storage: Storage
+    _first_row: int
+    _shape: tuple[int, ...]
+    _packed: PanelRows | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make a QuantizedArray with quantize, load or QuantizedArray.from_blocks")
+
+    @classmethod
+    def _over(
+        cls, storage: Storage, shape: tuple[int, ...], first_row: int = 0
+    ) -> "QuantizedArray":
+        array = object.__new__(cls)
+        array._storage, array._shape, array._first_row = storage, shape, first_row
+        array._packed = None
+        return array
+
+    @classmethod
+    def from_blocks(
+        cls, blocks: ArrayLike, format: str, *, shape: Sequence[int] | None = None
+    ) -> "QuantizedArray":
+        """Make an array from GGUF's bytes.
+
+        Parameters
+        ----------
+        blocks : uint8 array of shape (..., N, bytes per row)
+            It is copied, unless it lies in a read-only file map, which is read on first use.
+        format : str
+            A name in `FORMATS`.
+        shape : sequence of int, optional
+            The logical shape, if the rows were padded to whole blocks.
+        """
+        layout = find_layout("from_blocks", format)
+        data = as_array("from_blocks", "blocks", blocks)
+        if data.dtype != np.uint8:
+            raise TypeError(f"from_blocks: blocks must be uint8, got {data.dtype}")
+        if data.ndim == 0 or data.shape[-1] % layout.block_bytes:
+            raise ValueError(
+                f"from_blocks: a row of {layout.name} is a multiple of {layout.block_bytes} bytes,"
+                f" got shape {data.shape}"
+            )
+        *leading, row_bytes = data.shape
+        count = row_bytes // layout.block_bytes
+        padded = (*leading, count * layout.block_size)
+        if shape is not None and not isinstance(shape, Sequence | np.ndarray):
+            raise TypeError(f"from_blocks: shape must be a sequence, got {type(shape).__name__}")
+        sizes = tuple(
+            integer("from_blocks", "shape", n) for n in (padded if shape is None else shape)
+        )
+        fits = sizes and sizes[-1] >= 0 and layout.blocks_in(sizes[-1]) == count
+        if not fits or sizes[:-1] != padded[:-1]:
+            raise ValueError(
+                f"from_blocks: the blocks hold shape {padded}, of which only the last block of each"
+                f" row may be padding, got shape {sizes}"
+            )
+        rows = data.reshape(math.prod(leading), row_bytes)
+        return cls._over(Storage.from_blocks(layout, rows), sizes)
+
+    def to_blocks(self) -> NDArray[np.uint8]:
+        """A copy in GGUF's bytes, of shape (..., N, bytes per row), with K padded."""
+        data = self._storage.blocks(np.arange(self._rows) + self._first_row)
+        return data.reshape(*self._shape[:-1], data.shape[-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def format(self) -> str:
+        """The format's name, in lower case."""
+        return self._storage.layout.name
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the blocks, padding included."""
+        layout = self._storage.layout
+        return self._rows * layout.blocks_in(self._shape[-1]) * layout.block_bytes
+
+    @property
+    def T(self) -> "Transposed":
+        """The right-hand side of `x @ q.T`."""
+        return Transposed(self)
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator["QuantizedArray"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> "QuantizedArray":
+        chosen = select_rows(self._shape, key)
+        shape, rows = (*chosen.shape, self._shape[-1]), chosen.reshape(-1) + self._first_row
+        if rows.size and (np.diff(rows) == 1).all():
+            return self._over(self._storage, shape, int(rows[0]))
+        storage = Storage.from_blocks(self._storage.layout, self._storage.blocks(rows))
+        return self._over(storage, shape)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a QuantizedArray can't be viewed as floats without a copy")
+        return dequantize(self).astype(np.float32 if dtype is None else dtype, copy=False)
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise TypeError(_USE_TRANSPOSE)
+
+    __rmatmul__ = __matmul__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Public names and GGUF's bytes only, so that pickles outlive any change inside.
+        restore = functools.partial(QuantizedArray.from_blocks, shape=self._shape)
+        return restore, (self.to_blocks(), self.format)
+
+    def __copy__(self) -> "QuantizedArray":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "QuantizedArray":
+        return self
+
+    def __repr__(self) -> str:
+        return f"QuantizedArray(shape={self._shape}, format={self.format!r})"
+
+    @property
+    def _rows(self) -> int:
+        return math.prod(self._shape[:-1])
+
+    def _panel_rows(self) -> PanelRows:
+        """This array as the kernels read it, repacked if this is its first use."""
+        if self._packed is None:
+            panels = self._storage.panels(self._first_row, self._rows)
+            skipped = self._first_row % PANEL_ROWS
+            layout, columns = self._storage.layout, self._shape[-1]
+            self._packed = PanelRows(layout, panels, skipped, self._rows, columns)
+        return self._packed
+
+
+class Transposed:
+    """`q.T`, which exists to be multiplied by."""
+
+    __slots__ = ("T",)
+    __array_ufunc__ = None
+    _is_quantized = True
+
+    def __init__(self, array: QuantizedArray) -> None:
+        self.T = array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.T.shape[::-1]
+
+    def __rmatmul__(self, x: ArrayLike) -> NDArray[Any]:
+        from .qmatmul import qmatmul  # that module needs this one
+
+        return qmatmul(x, self.T)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("q.T is for x @ q.T; for its values, write dequantize(q).T")
+
+    def __repr__(self) -> str:
+        return f"{self.T!r}.T"
+
+
+def dequantize(q: QuantizedArray, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """The weights that a quantized array stands for.
+
+    Parameters
+    ----------
+    q : QuantizedArray
+    dtype : float16, bfloat16, float32 or float64
+        The float32 values are exactly ggml's. The other dtypes are converted from them.
+
+    Returns
+    -------
+    ndarray of shape `q.shape`
+
+    Examples
+    --------
+    >>> import numpy as np, numbamm as nmm
+    >>> nmm.dequantize(nmm.quantize([[-8.0, 0.0, 3.0]], "q4_0"))
+    array([[-8.,  0.,  3.]], dtype=float32)
+    """
+    if not isinstance(q, QuantizedArray):
+        raise TypeError(f"dequantize: q must be a QuantizedArray, got {type(q).__name__}")
+    out = np.empty(q.shape, float_dtype("dequantize", dtype))
+    if out.size:
+        decode_panels(q._panel_rows(), out)
+    return out
