@@ -4,6 +4,7 @@ from ._errors import FormatError
 from ._version import __version__
 from .formats.table import FORMATS
 from .ops.array import QuantizedArray, dequantize
+from .ops.qmatmul import qmatmul
 from .ops.threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "__version__",
     "dequantize",
     "get_num_threads",
+    "qmatmul",
     "set_num_threads",
 ]
