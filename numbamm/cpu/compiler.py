@@ -1,21 +1,25 @@
-"""From a Numba function to the address of its machine code, through the disk cache."""
+"""From an `@njit` function to the address of its machine code, through the disk cache.
+
+Every entry point is the C function `void entry(int64 *words, intp index, intp scratch_address)`.
+"""
 
 import logging
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from . import cache
-from .simd import JIT_OPTIONS, PointerType
+from .simd.bridge import JIT_OPTIONS, numba_type_of
+from .simd.memory import ADDRESS, Pointer
+from .simd.values import Value, emitting_into, ir_type
 from .target import target_machine
-
-# Every entry point is `void entry(int64 *words, intp index, intp scratch_address)`.
-Entry = Callable[..., None]
 
 _SYMBOL = "numbamm_entry"
 _log = logging.getLogger("numbamm")
@@ -29,12 +33,19 @@ if hasattr(os, "register_at_fork"):  # a child would wait for ever on a lock tak
     )
 
 
-def entry_address(name: str, entry: Entry) -> int:
-    """Load or compile an entry point. Its name must tell it from every other."""
+class Entry(NamedTuple):
+    """A function to compile, and the tile that makes its arguments from an entry point's."""
+
+    name: str  # tells it from every other, in the cache too
+    function: Callable[..., None]
+    arguments: Callable[..., tuple[Pointer | Value, ...]] = lambda *given: given
+
+
+def entry_address(entry: Entry) -> int:
     with global_compiler_lock:
-        if name not in _engines:
-            _engines[name] = _load(cache.read(name) or _compile(name, entry))
-        return int(_engines[name].get_function_address(_SYMBOL))
+        if entry.name not in _engines:
+            _engines[entry.name] = _load(cache.read(entry.name) or _compile(entry))
+        return int(_engines[entry.name].get_function_address(_SYMBOL))
 
 
 def assembly(entry: Entry) -> str:
@@ -43,34 +54,56 @@ def assembly(entry: Entry) -> str:
         return str(target_machine().emit_assembly(_standalone_module(entry)))
 
 
-def _compile(name: str, entry: Entry) -> bytes:
+def _compile(entry: Entry) -> bytes:
     start = time.perf_counter()
     code: bytes = target_machine().emit_object(_standalone_module(entry))
-    _log.debug("compiled %s in %.2f s", name, time.perf_counter() - start)
-    cache.write(name, code)
+    _log.debug("compiled %s in %.2f s", entry.name, time.perf_counter() - start)
+    cache.write(entry.name, code)
     return code
 
 
 def _standalone_module(entry: Entry) -> llvm.ModuleRef:
-    """Numba's optimised IR, cut down to one function that needs nothing of Numba's to run."""
+    """Numba's optimised IR behind an entry point, needing nothing of Numba's to run."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError("numbamm's kernels can't run as Python: unset NUMBA_DISABLE_JIT")
-    signature = numba.void(PointerType(np.int64), numba.intp, numba.intp)
-    compiled = numba.cfunc(signature, forceinline=True, **JIT_OPTIONS)(entry)
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+    c_signature = ir.FunctionType(ir.VoidType(), [ADDRESS, ir_type(np.intp), ir_type(np.intp)])
+    wrapper = ir.Function(ir.Module(), c_signature, _SYMBOL)
+    builder = ir.IRBuilder(wrapper.append_basic_block())
+    words, *integers = wrapper.args
+    with emitting_into(builder):
+        arguments = entry.arguments(
+            Pointer(words, np.int64), *(Value(i, np.intp) for i in integers)
+        )
+
+    signature = numba.void(*map(numba_type_of, arguments))
+    compiled = numba.njit(signature, **JIT_OPTIONS)(entry.function).overloads[signature.args]
+    # Numba's calling convention puts slots for the result and for an exception first.
+    values = [*(builder.alloca(ADDRESS) for _ in range(2)), *(item.ir for item in arguments)]
+    numba_signature = ir.FunctionType(ir.IntType(32), [value.type for value in values])
+    builder.call(ir.Function(wrapper.module, numba_signature, compiled.fndesc.mangled_name), values)
+    builder.ret_void()
+
+    module = llvm.parse_assembly(compiled.library.get_llvm_str())
+    wrapper.module.triple, wrapper.module.data_layout = module.triple, module.data_layout
+    module.link_in(llvm.parse_assembly(str(wrapper.module)))
+    _keep_only_entry(module)
+    return module
+
+
+def _keep_only_entry(module: llvm.ModuleRef) -> None:
     for symbol in (*module.functions, *module.global_variables):
-        if symbol.name == compiled.native_name:
-            symbol.name = _SYMBOL
-        elif not symbol.is_declaration:
+        if symbol.name != _SYMBOL and not symbol.is_declaration:
             symbol.linkage = "internal"
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
     options = llvm.create_pipeline_tuning_options()
     passes.run(module, llvm.create_pass_builder(target_machine(), options))
-    needed = [symbol.name for symbol in module.functions if symbol.is_declaration]
-    if foreign := [name for name in needed if not name.startswith("llvm.")]:
-        raise RuntimeError(f"a kernel must not allocate, raise or call a library: {foreign}")
-    return module
+    called = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
+    raised = [symbol.name for symbol in module.global_variables if "pickle" in symbol.name]
+    if called or raised:
+        raise RuntimeError(
+            f"a kernel must not allocate, raise or call a library: {called + raised}"
+        )
 
 
 def _load(code: bytes) -> llvm.ExecutionEngine:

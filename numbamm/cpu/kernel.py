@@ -10,7 +10,7 @@ import numpy as np
 
 from . import compiler, pool
 from .scheduler import JOB_HEADER, NONE, array_data
-from .simd import Int64s, Pointer, Value, Var, address_of, constant, inlined, pointer_at, tile, when
+from .simd import Pointer, Value, Var, address_of, constant, pointer_at, when
 
 Task: TypeAlias = Callable[..., None]
 _NUMBER_CODES = {int: "q", float: "d"}
@@ -43,8 +43,9 @@ class Kernel:
         codes = "q" * (JOB_HEADER + len(dtypes)) + "".join(_NUMBER_CODES[kind] for kind in numbers)
         self._arrays = len(dtypes)
         self._pack = struct.Struct(codes).pack
-        self._entry = _entry(task, scratch.__metadata__[0], dtypes, numbers)
-        self._address = compiler.entry_address(name, self._entry)
+        unpack = functools.partial(_unpack, scratch.__metadata__[0], dtypes, numbers)
+        self._entry = compiler.Entry(name, task, unpack)
+        self._address = compiler.entry_address(self._entry)
         self._launch = pool.launcher()
 
     def run(self, tasks: int, *arguments: Any) -> None:
@@ -61,23 +62,19 @@ class Kernel:
         return compiler.assembly(self._entry)
 
 
-def _entry(
-    task: Task, scratch_dtype: Any, dtypes: list[Any], numbers: list[type]
-) -> compiler.Entry:
-    """An entry point that unpacks a job's words and calls the task."""
-    compiled = inlined(task)
-
-    @tile
-    def unpack(job: Pointer, scratch: Value) -> tuple[Pointer | Value, ...]:
-        words = job + JOB_HEADER
-        arrays = [_array(words[place], job[NONE], dtype) for place, dtype in enumerate(dtypes)]
-        rest = [words.cast(kind)[place] for place, kind in enumerate(numbers, len(dtypes))]
-        return pointer_at(scratch, scratch_dtype), *arrays, *rest
-
-    def entry(job: Int64s, index: int, scratch: int) -> None:
-        compiled(index, *unpack(job, scratch))
-
-    return entry
+def _unpack(
+    scratch_dtype: Any,
+    dtypes: list[Any],
+    numbers: list[type],
+    job: Pointer,
+    index: Value,
+    scratch: Value,
+) -> tuple[Pointer | Value, ...]:
+    """A task's arguments, from its job's words."""
+    words = job + JOB_HEADER
+    arrays = [_array(words[place], job[NONE], dtype) for place, dtype in enumerate(dtypes)]
+    rest = [words.cast(kind)[place] for place, kind in enumerate(numbers, len(dtypes))]
+    return index, pointer_at(scratch, scratch_dtype), *arrays, *rest
 
 
 def _array(array_id: Value, none_id: Value, dtype: Any) -> Pointer:

@@ -19,6 +19,7 @@ from .cores import usable_cores
 MAX_THREADS = 1024
 SCRATCH_BYTES = 1 << 20
 
+_ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_void_p)
 # CPython's own locks put workers to sleep: they exist on every system, and need no GIL.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
@@ -27,19 +28,16 @@ _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 
 
-def load(entry: Entry) -> Entry:
-    """One of the scheduler's entry points, as a callable that releases the GIL."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_void_p)(
-        entry_address(f"pool.{entry.__name__}", entry)
-    )
+def _compiled(function: Callable[..., None]) -> int:
+    return entry_address(Entry(f"scheduler.{function.__name__}", function))
 
 
 @functools.cache
 def launcher() -> Callable[[bytes], None]:
     """What runs a packed job. The workers' code loads with it, so no later call compiles any."""
-    for entry in scheduler.serve, scheduler.stop:
-        load(entry)
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(entry_address("pool.launch", scheduler.launch))
+    _compiled(scheduler.serve)
+    _compiled(scheduler.stop)
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_compiled(scheduler.launch))
 
 
 class _Pool:
@@ -51,7 +49,8 @@ class _Pool:
         words[scheduler.ACQUIRE] = _address(_acquire_lock)
         words[scheduler.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
         words[scheduler.YIELD] = _address(_yield_function())
-        self._serve, self._stop = load(scheduler.serve), load(scheduler.stop)
+        self._serve = _ENTRY_POINT(_compiled(scheduler.serve))
+        self._stop = _ENTRY_POINT(_compiled(scheduler.stop))
         self._threads: list[threading.Thread] = []
         for worker in range(workers):
             words[scheduler.FIRST_WORKER + scheduler.LINE * worker + scheduler.LOCK] = lock = (

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, field_offset
-from .simd import Pointer, Value, isa
+from .simd import Pointer, Value, isa, signed_byte
 
 LANES = isa.vector_bytes // 4
 STRIPS = PANEL_ROWS // LANES
@@ -44,9 +44,3 @@ class Strip:
             return columns
         minimum = signed_byte(layout.minimums(self, four), place).to(np.float32)
         return [column - self.half("dmin") * minimum for column in columns]
-
-
-def signed_byte(word: Value, place: int) -> Value:
-    """One byte of each word, as int32."""
-    byte: Value = word.view(np.int32) << 24 - 8 * place >> 24
-    return byte

@@ -4,16 +4,19 @@
 where they were decoded once for many rows of x.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ...formats.layout import Layout
-from ..simd import Pointer, Value
-from ..strips import LANES, STRIPS, Strip, signed_byte
+from ...formats.panels import PANEL_ROWS
+from ..simd import Pointer, Value, loop
+from ..strips import LANES, STRIPS, Strip
 from .activations import record_for
 
 
 class Packed:
-    def __init__(self, layout: Layout, block: Pointer, strip: int) -> None:
+    def __init__(self, layout: Layout, block: Pointer, strip: Value | int) -> None:
         self._layout, self._dot = layout, record_for(layout).dot
         self._strip = Strip(layout, block, strip)
 
@@ -24,7 +27,7 @@ class Packed:
 
     def scale(self, group: int) -> Value:
         assert self._layout.scales
-        return self._dot.scale(signed_byte(self._layout.scales(self._strip, group // 4), group % 4))
+        return self._dot.scale(self._layout.scales(self._strip, group // 4), group % 4)
 
     def minimums(self, pair: int) -> Value:
         """Two groups' minimums as int16, paired as the activations' sums are."""
@@ -39,7 +42,7 @@ class Packed:
 class Expanded:
     """Each group's operands and scale, then the minimums, `d` and `dmin`; a line for each."""
 
-    def __init__(self, layout: Layout, block: Pointer, strip: int) -> None:
+    def __init__(self, layout: Layout, block: Pointer, strip: Value | int) -> None:
         self._layout, self._steps = layout, steps_per_group(layout)
         self._group_lines = self._steps + bool(layout.scales)
         self._first = block.cast(np.uint32) + strip * LANES
@@ -57,7 +60,7 @@ class Expanded:
         return self.minimums(minimum_pairs(self._layout) + (field == "dmin")).view(np.float32)
 
     def _line(self, index: Value | int) -> Pointer:
-        return self._first + index * (STRIPS * LANES)
+        return self._first + index * PANEL_ROWS
 
 
 def steps_per_group(layout: Layout) -> int:
@@ -74,14 +77,18 @@ def expanded_block_bytes(layout: Layout) -> int:
 
 
 def expand_block(layout: Layout, block: Pointer, out: Pointer) -> None:
-    for strip in range(STRIPS):
-        packed = Packed(layout, block, strip)
-        lines = []
-        for group in range(layout.groups):
-            lines += [packed.operand(group, step) for step in range(steps_per_group(layout))]
-            if layout.scales:
-                lines.append(packed.scale(group))
-        lines += [packed.minimums(pair) for pair in range(minimum_pairs(layout))]
-        lines += [packed.half(field) for field in ("d", "dmin")[: 1 + bool(layout.minimums)]]
-        for line, vector in enumerate(lines):
-            (out.cast(np.uint32) + (line * STRIPS + strip) * LANES).store(vector.view(np.uint32))
+    for strip in loop(STRIPS):
+        first = out.cast(np.uint32) + strip * LANES
+        for line, vector in enumerate(_lines(layout, Packed(layout, block, strip))):
+            (first + line * PANEL_ROWS).store(vector.view(np.uint32))
+
+
+def _lines(layout: Layout, packed: Packed) -> Iterator[Value]:
+    for group in range(layout.groups):
+        yield from (packed.operand(group, step) for step in range(steps_per_group(layout)))
+        if layout.scales:
+            yield packed.scale(group)
+    yield from map(packed.minimums, range(minimum_pairs(layout)))
+    yield packed.half("d")
+    if layout.minimums:
+        yield packed.half("dmin")

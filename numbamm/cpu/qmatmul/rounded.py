@@ -4,6 +4,7 @@ Whatever the path, a result is the same chain of float operations on exact integ
 for each block along K. That is why its bits don't depend on the batch or the threads.
 """
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ from .operands import (
 )
 from .results import DTYPE_CODES, store_results
 
-TUNE = dict(streams=4, ahead=1024, chunk=16384, rows=256, tpt=4)
+TUNE = dict(streams=4, ahead=512, chunk=16384, rows=256, tpt=4)
 _SERIAL_PRODUCTS = 1 << 18
 
 
@@ -49,7 +50,7 @@ def multiply_rounded(
         if rows * width * columns < _SERIAL_PRODUCTS
         else min(count, TUNE["tpt"] * pool.thread_count())
     )
-    _multiply(layout).run(
+    _multiply(layout, STREAMS, LEVEL).run(
         parts * -(-rows // row_step),
         panels,
         work,
@@ -144,20 +145,32 @@ def _clear(totals: Pointer, rows: Value) -> None:
         (totals + row * PANEL_ROWS).store(constant(0, np.float32, PANEL_ROWS))
 
 
+STREAMS = int(os.environ.get("S", 4))
+LEVEL = int(os.environ.get("L", 1))
+
+
 @kernel
-def _multiply(layout: Layout) -> Task:
-    record_size = record_for(layout).size
+def _multiply(layout: Layout, *_) -> Task:
+    record_size, groups = record_for(layout).size, layout.groups
     packed_size, expanded_size = panel_block_bytes(layout), expanded_block_bytes(layout)
-    lines = -(-packed_size // (64 * layout.groups))
+    share = packed_size // (groups * STREAMS)
+
+    def prefetcher(cursor, gap, pace, level):
+        def prefetch(group):
+            for line in range(round(share / 64)):
+                for stream in range(STREAMS):
+                    (cursor + gap * stream + (group * pace + 64 * line)).prefetch(level)
+
+        return prefetch
 
     @tile
-    def add_packed(block: Pointer, x: Pointer, totals: Pointer, ahead: Value) -> None:
-        def prefetch(group):
-            for line in range(lines):
-                (block + ahead + (group * (packed_size // layout.groups) + 64 * line)).prefetch()
-
+    def add_packed(
+        block: Pointer, x: Pointer, totals: Pointer, cursor: Pointer, gap: Value
+    ) -> None:
         strips = [Packed(layout, block, strip) for strip in range(STRIPS)]
-        _add_block(layout, strips, range(layout.groups), x, 1, totals, None, prefetch)
+        _add_block(
+            layout, strips, range(groups), x, 1, totals, None, prefetcher(cursor, gap, share, LEVEL)
+        )
 
     @tile
     def expand(panel: Pointer, out: Pointer, blocks: Value) -> None:
@@ -172,24 +185,21 @@ def _multiply(layout: Layout) -> Task:
         sums: Pointer,
         blocks: Value,
         count: Value,
-        ahead: Pointer,
+        cursor: Pointer,
+        gap: Value,
         pace: Value,
     ) -> None:
         for rows in range(1, TILE_ROWS + 1):
             with when(count == rows):
                 for block in loop(blocks):
-
-                    def prefetch(group):
-                        for line in range(-(-lines // 2)):
-                            (ahead + (block * layout.groups + group) * pace + 64 * line).prefetch(2)
-
+                    prefetch = prefetcher(cursor + block * groups * pace, gap, pace, 2)
                     strips = [
                         Expanded(layout, expanded + block * expanded_size, s) for s in range(STRIPS)
                     ]
                     _add_block(
                         layout,
                         strips,
-                        loop(layout.groups),
+                        loop(groups),
                         x + block * (rows * record_size),
                         rows,
                         totals,
@@ -224,69 +234,62 @@ def _multiply(layout: Layout) -> Task:
             scratch.cast(np.int32),
             (scratch + (1 << 19)).cast(np.float32),
         )
-        if rows == 1:
-            span = -(-(stop - first) // streams)
-            for lead in range(first, first + span):
-                live = -(-(stop - lead) // span)
-                _clear(totals, live)
+        top = index // parts * row_step
+        height = min(row_step, rows - top)
+        span = -(-(stop - first) // STREAMS)
+        gap = span * blocks * packed_size
+        chunk = max(1, chunk_bytes // expanded_size)
+        pace = share // -(-height // TILE_ROWS)
+        for lead in range(first, first + span):
+            live = -(-(stop - lead) // span)
+            _clear(totals, live * height)
+            panel = panels + lead * blocks * packed_size
+            if rows == 1:
                 for block in range(blocks):
+                    source = panel + block * packed_size
                     for stream in range(live):
-                        source = panels + ((lead + stream * span) * blocks + block) * packed_size
+                        cursor = source + max(ahead, packed_size) + stream * groups * share
                         add_packed(
-                            source,
+                            source + stream * gap,
                             records + block * record_size,
                             totals + stream * PANEL_ROWS,
-                            ahead,
+                            cursor,
+                            gap,
                         )
-                for stream in range(live):
-                    left = (lead + stream * span) * PANEL_ROWS - skipped
+            else:
+                for start in range(0, blocks, chunk):
+                    length = min(chunk, blocks - start)
+                    source = panel + start * packed_size
+                    for stream in range(live):
+                        expand(source + stream * gap, expanded, length)
+                        cursor = source + chunk * packed_size + stream * length * groups * share
+                        for row in range(0, height, TILE_ROWS):
+                            tall = min(TILE_ROWS, height - row)
+                            x = records + ((top + row) * blocks + start * tall) * record_size
+                            add_expanded(
+                                expanded,
+                                x,
+                                totals + (stream * height + row) * PANEL_ROWS,
+                                sums,
+                                length,
+                                tall,
+                                cursor,
+                                gap,
+                                pace,
+                            )
+                            cursor += pace * length * groups
+            for stream in range(live):
+                left = (lead + stream * span) * PANEL_ROWS - skipped
+                for row in range(height):
                     store_results(
-                        totals + stream * PANEL_ROWS,
-                        factors[0] * scale,
+                        totals + (stream * height + row) * PANEL_ROWS,
+                        factors[top + row] * scale,
                         bias,
                         out,
                         dtype_code,
-                        0,
+                        top + row,
                         left,
                         width,
                     )
-            return
-        top = index // parts * row_step
-        bottom = min(top + row_step, rows)
-        chunk = max(1, chunk_bytes // expanded_size)
-        pace = packed_size // layout_groups // -(-(bottom - top) // TILE_ROWS)
-        for panel in range(first, stop):
-            _clear(totals, bottom - top)
-            for start in range(0, blocks, chunk):
-                length = min(chunk, blocks - start)
-                source = panels + (panel * blocks + start) * packed_size
-                expand(source, expanded, length)
-                coming = source + chunk * packed_size
-                for row in range(top, bottom, TILE_ROWS):
-                    height = min(TILE_ROWS, bottom - row)
-                    x = records + (row * blocks + start * height) * record_size
-                    add_expanded(
-                        expanded,
-                        x,
-                        totals + (row - top) * PANEL_ROWS,
-                        sums,
-                        length,
-                        height,
-                        coming,
-                        pace,
-                    )
-                    coming += pace * length * layout_groups
-            for row in range(top, bottom):
-                store_results(
-                    totals + (row - top) * PANEL_ROWS,
-                    factors[row] * scale,
-                    bias,
-                    out,
-                    dtype_code,
-                    row,
-                    panel * PANEL_ROWS - skipped,
-                    width,
-                )
 
-    layout_groups = layout.groups
     return task

@@ -1,6 +1,6 @@
 """The vector layer: tiles are Python functions on `Value`s that `@njit` kernels call."""
 
-from .bridge import JIT_OPTIONS, PointerType, inlined, tile
+from .bridge import inlined, tile
 from .control import Var, loop, when
 from .memory import (
     Bytes,
@@ -26,19 +26,18 @@ from .values import (
     minimum,
     nearest_int,
     shuffle,
+    signed_byte,
     transpose,
     where,
 )
 
 __all__ = [
-    "JIT_OPTIONS",
     "ByteDot",
     "Bytes",
     "Doubles",
     "Floats",
     "Int64s",
     "Pointer",
-    "PointerType",
     "Value",
     "Var",
     "address_of",
@@ -56,6 +55,7 @@ __all__ = [
     "pointer_at",
     "register_dtype",
     "shuffle",
+    "signed_byte",
     "stack",
     "tile",
     "transpose",

@@ -31,8 +31,10 @@ class _NarrowDot(ByteDot):
         halves: Value = total.view(np.int16) + products
         return halves.view(np.uint32)
 
-    def scale(self, scales: Value) -> Value:
-        return scales.view(np.int16)[[lane & ~1 for lane in range(16)]].view(np.uint32)
+    def scale(self, word: Value, place: int) -> Value:
+        spread = word.view(np.int8)[[lane & ~3 | place for lane in range(32)]]
+        halves: Value = spread.view(np.int16) >> 8
+        return halves.view(np.uint32)
 
     def finish(self, total: Value, scale: Value | None) -> Value:
         return _pair_dot(total, constant(1, np.int16, 16) if scale is None else scale)

@@ -1,6 +1,5 @@
 """The bridge between `@njit` code and tiles."""
 
-import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -9,8 +8,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, overload_method, register_model
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    overload_method,
+    register_model,
+    type_callable,
+)
 from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
@@ -18,14 +23,19 @@ from .memory import ADDRESS, Pointer
 from .values import Value, emitting_into, ir_type
 
 # Kernels are saved as bare machine code, so they must neither allocate nor raise.
-JIT_OPTIONS = {"error_model": "numpy", "_nrt": False}
+JIT_OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
 _SCALARS = types.Number, types.Boolean
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """`@njit`, for a function that kernels call."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled: Callable[..., Any] = njit(function, nogil=True, **options, **JIT_OPTIONS)
+    compiled: Callable[..., Any] = njit(function, forceinline=True, **JIT_OPTIONS)
     return compiled
 
 
@@ -49,12 +59,7 @@ def tile(body: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def typer(_context: Any, *argument_types: Any) -> tuple[Any, Callable[..., Any]]:
-        def emit(context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Any:
-            with emitting_into(builder):
-                result = body(*map(_wrap, argument_types, arguments))
-            return context.get_dummy_value() if result is None else _unwrap(builder, result)
-
-        return _result_type(body, argument_types)(*argument_types), emit
+        return _result_type(body, argument_types)(*argument_types), _lowering(body)
 
     positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = ["_context", *inspect.signature(body).parameters]
@@ -65,26 +70,31 @@ def tile(body: Callable[..., Any]) -> Callable[..., Any]:
     return compiled
 
 
+def numba_type_of(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return types.Tuple([numba_type_of(item) for item in result])
+    return PointerType(result.dtype) if isinstance(result, Pointer) else from_dtype(result.dtype)
+
+
+def _lowering(body: Callable[..., Any]) -> Callable[..., Any]:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        with emitting_into(builder):
+            result = body(*map(_wrap, signature.args, arguments))
+        if result is None:
+            return context.get_dummy_value()
+        if isinstance(result, tuple):
+            return context.make_tuple(builder, signature.return_type, [item.ir for item in result])
+        return result.ir
+
+    return emit
+
+
 def _wrap(numba_type: Any, value: ir.Value) -> Value | Pointer | np.dtype[Any]:
     if isinstance(numba_type, PointerType):
         return Pointer(value, numba_type.element)
     if isinstance(numba_type, types.DTypeSpec):
         return np.dtype(as_dtype(numba_type.dtype))
     return Value(value, as_dtype(numba_type))
-
-
-def _unwrap(builder: ir.IRBuilder, result: Any) -> ir.Value:
-    if not isinstance(result, tuple):
-        return result.ir
-    items = [item.ir for item in result]
-    alike = isinstance(_numba_type(result), types.UniTuple)
-    return cgutils.pack_array(builder, items) if alike else cgutils.pack_struct(builder, items)
-
-
-def _numba_type(result: Any) -> Any:
-    if isinstance(result, tuple):
-        return types.Tuple([_numba_type(item) for item in result])
-    return PointerType(result.dtype) if isinstance(result, Pointer) else from_dtype(result.dtype)
 
 
 def _result_type(body: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
@@ -94,27 +104,29 @@ def _result_type(body: Callable[..., Any], argument_types: tuple[Any, ...]) -> A
     inputs = [ir_type(as_dtype(t)) if isinstance(t, _SCALARS) else ADDRESS for t in argument_types]
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), inputs), "dry_run")
     with emitting_into(ir.IRBuilder(function.append_basic_block())):
-        return _numba_type(body(*map(_wrap, argument_types, function.args)))
+        return numba_type_of(body(*map(_wrap, argument_types, function.args)))
 
 
-_offset, _cast = tile(Pointer.__add__), tile(Pointer.cast)
-_load, _store = tile(Pointer.__getitem__), tile(Pointer.__setitem__)
+def _give_pointers(operation: Any, method: Callable[..., Any], *operands: Any) -> None:
+    """Let `@njit` code apply an operator to a pointer. `overload` would compile it separately."""
+    kinds = PointerType, *operands
+
+    def typer(*argument_types: Any) -> Any:
+        matches = all(map(isinstance, argument_types, kinds))
+        return _result_type(method, argument_types) if matches else None
+
+    typer.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
+    type_callable(operation)(lambda _context: typer)
+    lower_builtin(operation, *kinds)(_lowering(method))
+
+
+_give_pointers(operator.add, Pointer.__add__, types.Integer)
+_give_pointers(operator.iadd, Pointer.__add__, types.Integer)
+_give_pointers(operator.getitem, Pointer.__getitem__, types.Integer)
+_give_pointers(operator.setitem, Pointer.__setitem__, types.Integer, types.Number)
+_cast = tile(Pointer.cast)
 
 
 @overload_method(PointerType, "cast", strict=False, jit_options=JIT_OPTIONS)
 def _cast_method(pointer: Any, dtype: Any) -> Callable[..., Any]:
     return lambda pointer, dtype: _cast(pointer, dtype)
-
-
-def _overload_for_pointers(operation: Any, implementation: Callable[..., Any]) -> None:
-    @functools.wraps(implementation)  # Numba binds a call to this signature
-    def choose(*arguments: Any) -> Callable[..., Any] | None:
-        return implementation if isinstance(arguments[0], PointerType) else None
-
-    overload(operation, strict=False, jit_options=JIT_OPTIONS)(choose)
-
-
-for _operation in operator.add, operator.iadd:
-    _overload_for_pointers(_operation, lambda pointer, count: _offset(pointer, count))
-_overload_for_pointers(operator.getitem, lambda pointer, index: _load(pointer, index))
-_overload_for_pointers(operator.setitem, lambda pointer, index, new: _store(pointer, index, new))

@@ -5,7 +5,7 @@ An instruction set subclasses `Portable` and replaces what it does better.
 
 import numpy as np
 
-from .values import Value, constant, intrinsic, where
+from .values import Value, constant, intrinsic, signed_byte, where
 
 
 class ByteDot:
@@ -42,9 +42,9 @@ class ByteDot:
             total += products[byte::4].view(np.uint32)
         return total
 
-    def scale(self, scales: Value) -> Value:
-        """int32 scales that fit a byte, as the uint32 operand of `finish`."""
-        return scales.view(np.uint32)
+    def scale(self, word: Value, place: int) -> Value:
+        """One signed byte of each word, as the uint32 scale that `finish` takes."""
+        return signed_byte(word, place).view(np.uint32)
 
     def finish(self, total: Value, scale: Value | None) -> Value:
         """The int32 sum, times `scale` if there is one."""

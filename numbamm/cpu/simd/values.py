@@ -239,6 +239,12 @@ def nearest_int(value: Value) -> Value:
     return rounded
 
 
+def signed_byte(word: Value, place: int) -> Value:
+    """One byte of each word, as int32."""
+    byte: Value = word.view(np.int32) << 24 - 8 * place >> 24
+    return byte
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of vectors whose side is a power of two."""
     rows, side = list(rows), len(rows)
