@@ -1,0 +1,65 @@
+"""The mapping that `load` returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ..ops.array import QuantizedArray
+
+Tensor = NDArray[Any] | QuantizedArray
+
+
+class Contents(NamedTuple):
+    """What a container holds: a function that makes each tensor, and the metadata."""
+
+    tensors: dict[str, Callable[[], Tensor]]
+    metadata: dict[str, Any]
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A model's tensors by name, each made when it is first asked for. Get one from `load`.
+
+    A name always gives the same object, so a quantized tensor is repacked only once. Tensors
+    outlive the checkpoint, and a file is closed when nothing refers to it any more.
+
+    Examples
+    --------
+    >>> import numpy as np, numbamm as nmm, safetensors.numpy, tempfile
+    >>> with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    ...     safetensors.numpy.save_file({"w": np.eye(2)}, f"{folder}/model.safetensors")
+    ...     tensors = nmm.load(folder)
+    >>> list(tensors), tensors["w"] is tensors["w"]
+    (['w'], True)
+    """
+
+    # Mapping's own comparison would read every tensor, only to fail on the arrays.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, contents: Contents) -> None:
+        self._makers, self._metadata = contents
+        self._made: dict[str, Tensor] = {}
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The file's metadata. GGUF's numbers are NumPy scalars and arrays of the stored type."""
+        return MappingProxyType(self._metadata)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._made:
+            self._made.setdefault(name, self._makers[name]())  # of racing threads, one wins
+        return self._made[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {len(self)} tensors>"

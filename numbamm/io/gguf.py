@@ -1,0 +1,161 @@
+"""The tensors of a GGUF file, whole or split."""
+
+import math
+import mmap
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..formats.table import LAYOUTS
+from ..ops.array import QuantizedArray
+from .checkpoint import Contents, Tensor
+from .files import map_file, quoted, refusal, view
+from .folder import Source
+from .gguf_header import Header, TensorInfo, parse_header
+
+DENSE_TYPES: dict[int, np.dtype[Any]] = {
+    0: np.dtype("<f4"),
+    1: np.dtype("<f2"),
+    24: np.dtype("i1"),
+    25: np.dtype("<i2"),
+    26: np.dtype("<i4"),
+    27: np.dtype("<i8"),
+    28: np.dtype("<f8"),
+    30: np.dtype(ml_dtypes.bfloat16),
+}
+_QUANTIZED_TYPES = {layout.ggml_type: layout for layout in LAYOUTS.values()}
+_PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I | re.S)
+
+
+def part_name(name: str, index: int) -> str:
+    """The name of another part of a split file. The name of a whole file comes back as it is."""
+    match = _PART_NAME.fullmatch(name)
+    if not match:
+        return name
+    return f"{match['stem']}-{index + 1:05}-of-{match['count']}{match['suffix']}"
+
+
+def read_gguf(source: Source, name: str, path: Path) -> Contents:
+    """The file `name`, which is at `path`, joined with its other parts if it has any."""
+    given = _read_part(path)
+    count = _split_number(path, given, "split.count") or 1
+    if count == 1:
+        return _without_split_keys(given)
+    match = _PART_NAME.fullmatch(name)
+    if not match or int(match["count"]) != count:
+        raise refusal(
+            path,
+            f"this is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf",
+        )
+    whole = Contents({}, {})
+    part_paths = source.fetch_shards(name, [part_name(name, index) for index in range(count)])
+    for index, part_path in enumerate(part_paths):
+        part = given if part_path == path else _read_part(part_path)
+        place = [_split_number(part_path, part, key) for key in ("split.no", "split.count")]
+        if place != [index, count]:
+            raise refusal(part_path, f"split.no and split.count are {place}, not {[index, count]}")
+        if repeated := part.tensors.keys() & whole.tensors.keys():
+            raise refusal(part_path, f"{quoted(min(repeated))} is in an earlier part too")
+        whole.tensors.update(part.tensors)
+        for key, value in part.metadata.items():
+            whole.metadata.setdefault(key, value)
+    expected = _split_number(path, whole, "split.tensors.count")
+    if expected not in (None, len(whole.tensors)):
+        raise refusal(path, f"the parts hold {len(whole.tensors)} tensors, not {expected}")
+    return _without_split_keys(whole)
+
+
+def _split_number(path: Path, part: Contents, key: str) -> int | None:
+    value = part.metadata.get(key)
+    if value is not None and not isinstance(value, np.integer):
+        raise refusal(path, f"{key} must be an integer, got {type(value).__name__}")
+    return None if value is None else int(value)
+
+
+def _without_split_keys(contents: Contents) -> Contents:
+    """They describe the files rather than the model, and would be wrong in a saved copy."""
+    for key in "split.no", "split.count", "split.tensors.count":
+        contents.metadata.pop(key, None)
+    return contents
+
+
+def _read_part(path: Path) -> Contents:
+    data = map_file(path)
+    header = parse_header(path, data)
+    start = _round_up(header.size, header.alignment)
+    _check_extents(path, header, start, len(data))
+    return Contents(
+        {
+            name: partial(_tensor, path, data, start, name, info)
+            for name, info in header.tensors.items()
+        },
+        header.metadata,
+    )
+
+
+def _check_extents(path: Path, header: Header, start: int, file_size: int) -> None:
+    """As in ggml, each tensor must start at the first aligned byte after the one before."""
+    end, end_is_known = header.size, True
+    for name, info in header.tensors.items():
+        first, expected = start + info.offset, _round_up(end, header.alignment)
+        if first < expected or first % header.alignment or (end_is_known and first != expected):
+            raise refusal(
+                path, f"{quoted(name)} has offset {info.offset}, where {expected - start} is next"
+            )
+        size = _size(path, name, info)
+        end, end_is_known = first + (size or 0), size is not None
+        if end > file_size:
+            raise refusal(
+                path,
+                f"cut short or damaged: {quoted(name)} of shape {info.shape} runs to byte {end}"
+                f" of {file_size}",
+            )
+    # Some writers leave out the last padding, but none writes a part of it.
+    if end_is_known and end < file_size < _round_up(end, header.alignment):
+        raise refusal(path, f"cut short: the file ends at byte {file_size}, within its padding")
+
+
+def _size(path: Path, name: str, info: TensorInfo) -> int | None:
+    """A tensor's bytes, or None if we don't read its type."""
+    if info.ggml_type in DENSE_TYPES:
+        return math.prod(info.shape) * DENSE_TYPES[info.ggml_type].itemsize
+    layout = _QUANTIZED_TYPES.get(info.ggml_type)
+    if layout is None:
+        return None
+    if not info.shape or info.shape[-1] % layout.block_size:
+        raise refusal(
+            path,
+            f"{quoted(name)} has shape {info.shape}, but a row of {layout.name} is a multiple of"
+            f" {layout.block_size} weights",
+        )
+    return math.prod(info.shape) // layout.block_size * layout.block_bytes
+
+
+def _tensor(path: Path, data: mmap.mmap, start: int, name: str, info: TensorInfo) -> Tensor:
+    if info.ggml_type in DENSE_TYPES:
+        return view(data, start + info.offset, DENSE_TYPES[info.ggml_type], info.shape)
+    layout = _QUANTIZED_TYPES.get(info.ggml_type)
+    if layout is None:
+        readable = [*map(str, DENSE_TYPES.values()), *(t.name for t in _QUANTIZED_TYPES.values())]
+        raise refusal(
+            path,
+            f"{quoted(name)} has GGUF type {info.ggml_type} ({_type_name(info.ggml_type)});"
+            f" the types read are {', '.join(readable)}",
+        )
+    *leading, columns = info.shape
+    shape = (*leading, layout.blocks_in(columns) * layout.block_bytes)
+    return QuantizedArray.from_blocks(view(data, start + info.offset, np.uint8, shape), layout.name)
+
+
+def _type_name(ggml_type: int) -> str:
+    from gguf import GGMLQuantizationType  # here, to keep it out of `import numbamm`
+
+    return {t.value: t.name.lower() for t in GGMLQuantizationType}.get(ggml_type, "unknown")
+
+
+def _round_up(size: int, alignment: int) -> int:
+    return size + -size % alignment

@@ -1,0 +1,122 @@
+"""`load`: from a path or a hub id to the reader of its container."""
+
+import os
+import re
+from pathlib import Path
+
+from .checkpoint import Checkpoint, Contents
+from .choice import SUFFIXES, choose
+from .files import quoted, refusal
+from .folder import Folder, Source, stays_inside
+from .gguf import read_gguf
+from .gguf_header import MAGIC
+from .safetensors import read_index, read_safetensors
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (*SUFFIXES, ".json", ".bin", ".pt", ".pth")
+_PICKLE = "this looks like a PyTorch pickle, which is never opened; convert it to safetensors"
+_MISTAKEN_FILES = {
+    b"version https://git-lfs": "this is a Git LFS pointer, not the weights; run `git lfs pull`",
+    b"PK\x03\x04": _PICKLE,
+    b"\x80\x02\x8a\x0a": _PICKLE,
+}
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str],
+    *,
+    filename: str | None = None,
+    revision: str | None = None,
+) -> Checkpoint:
+    """Open a safetensors or GGUF model. The files are memory-mapped, and only headers are read.
+
+    Parameters
+    ----------
+    path_or_hub_id : str or path
+        A file, a folder, or a Hugging Face id such as "HuggingFaceTB/SmolLM2-135M-Instruct".
+        A safetensors index, or any part of a split GGUF file, opens the whole model.
+    filename : str, optional
+        Which model of a folder or a repository: a name, or a pattern such as "*q4_k_m*".
+    revision : str, optional
+        A branch, tag or commit on the hub. With it, the first argument is always a hub id.
+
+    Returns
+    -------
+    Mapping of str to ndarray or QuantizedArray
+        It and its arrays are read-only. Its `metadata` is a mapping too.
+
+    Raises
+    ------
+    FormatError
+        A file is damaged or unsupported. A tensor of an unsupported type raises this only when
+        it is looked up.
+    FileNotFoundError
+        The model, or one of its shards, does not exist.
+    ConnectionError
+        The hub can't be reached, and its local cache lacks the model.
+
+    Examples
+    --------
+    >>> import numpy as np, numbamm as nmm, safetensors.numpy, tempfile
+    >>> with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    ...     path = f"{folder}/tiny.safetensors"
+    ...     safetensors.numpy.save_file({"w": np.arange(3.0)}, path, {"step": "7"})
+    ...     tensors = nmm.load(path)
+    >>> tensors["w"], tensors.metadata["step"]
+    (array([0., 1., 2.]), '7')
+    """
+    if not isinstance(path_or_hub_id, str | os.PathLike):
+        raise TypeError(f"load: expected a path or a hub id, got {type(path_or_hub_id).__name__}")
+    for keyword, value in ("filename", filename), ("revision", revision):
+        if not isinstance(value, str | None):
+            raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
+    return Checkpoint(_read(*_locate(path_or_hub_id, filename, revision)))
+
+
+def _locate(
+    where: str | os.PathLike[str], filename: str | None, revision: str | None
+) -> tuple[Source, str]:
+    """Where the model's files are, and which to open first."""
+    text = os.fsdecode(where)
+    path = os.path.expanduser(text)
+    could_be_id = isinstance(where, str) and _HUB_ID.fullmatch(text)
+    if revision is not None and not could_be_id:
+        raise ValueError(f"load: revision is for a hub id, 'owner/name', got {quoted(text)}")
+    if revision is not None and not stays_inside(revision):
+        raise ValueError(f"load: revision must be a branch, tag or commit, got {quoted(revision)}")
+    if revision is not None or (could_be_id and not _is_meant_as_path(text)):
+        from .hub import open_repository
+
+        source = open_repository(text, revision)
+        return source, choose(source, filename)
+    if os.path.isdir(path):
+        source = Folder(Path(path))
+        return source, choose(source, filename)
+    if not os.path.exists(path):
+        hint = "; if it is a hub id, add revision='main'" if could_be_id else ""
+        raise FileNotFoundError(f"load: there is no file or folder {quoted(text)}{hint}")
+    if filename is not None:
+        raise ValueError(f"load: filename is for a folder or a hub id, got the file {quoted(text)}")
+    if not os.path.isfile(path):
+        raise refusal(Path(path), "only a regular file can be mapped, not a pipe or a device")
+    return Folder(Path(path).parent), Path(path).name
+
+
+def _is_meant_as_path(text: str) -> bool:
+    """A typo in "models/llama" must not go to the hub, let alone fetch a stranger's model."""
+    return os.path.isdir(os.path.dirname(text)) or text.lower().endswith(_FILE_SUFFIXES)
+
+
+def _read(source: Source, name: str) -> Contents:
+    path = source.fetch(name)
+    with path.open("rb") as file:
+        start = file.read(32)
+    for signature, problem in _MISTAKEN_FILES.items():
+        # A safetensors file starts with a length, which may look like anything, and then a brace.
+        if start.startswith(signature) and start[8:9] != b"{":
+            raise refusal(path, problem)
+    if start.startswith(MAGIC) or name.lower().endswith(".gguf"):
+        return read_gguf(source, name, path)
+    if name.lower().endswith(".json"):
+        return read_index(source, name, path)
+    return read_safetensors(path)

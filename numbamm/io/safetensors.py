@@ -1,0 +1,102 @@
+"""The tensors of a safetensors file, or of the shards that an index lists.
+
+The `safetensors` package parses and checks the header. The arrays are views of our own map,
+because the package copies each tensor and has no NumPy types for fp8.
+"""
+
+import math
+import mmap
+import posixpath
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from .checkpoint import Contents, Tensor
+from .files import check_shape, map_file, printable, quoted, read_json, refusal, view
+from .folder import Source, stays_inside
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype("?"),
+    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "C64": np.dtype("<c8"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6} | {k: 8 * v.itemsize for k, v in DTYPES.items()}
+
+
+def read_safetensors(path: Path) -> Contents:
+    data = map_file(path)
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
+            contents = Contents({}, dict(sorted((file.metadata() or {}).items())))
+    except SafetensorError as error:
+        raise refusal(path, f"not a sound safetensors file: {printable(error)}") from None
+    # The package has checked that the tensors follow the header and each other without a gap.
+    offset = 8 + int.from_bytes(data[:8], "little")
+    for name, (dtype, shape) in headers.items():
+        check_shape(path, name, shape)
+        if dtype not in _BITS:  # from a newer package; without its size, the rest can't be found
+            raise refusal(path, _unreadable(name, dtype))
+        contents.tensors[name] = partial(_tensor, path, data, offset, name, dtype, shape)
+        offset += math.prod(shape) * _BITS[dtype] // 8
+    if offset != len(data):
+        raise refusal(path, "the file changed while it was being opened")
+    return contents
+
+
+def read_index(source: Source, name: str, path: Path) -> Contents:
+    """All shards of the index `name`, which is at `path`."""
+    homes = read_json(path).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+        raise refusal(path, "an index needs a 'weight_map' from tensor names to file names")
+    for file in dict.fromkeys(homes.values()):
+        if not stays_inside(file):
+            raise refusal(path, f"the shard {quoted(file)} is not a path within the model's folder")
+    folder = posixpath.dirname(name)
+    homes = {key: posixpath.normpath(posixpath.join(folder, file)) for key, file in homes.items()}
+    files = sorted(set(homes.values()))
+    shards = dict(zip(files, map(read_safetensors, source.fetch_shards(name, files)), strict=True))
+    whole = Contents({}, {})
+    for tensor, file in homes.items():
+        if tensor not in shards[file].tensors:
+            raise refusal(path, f"{quoted(tensor)} is not in its shard, {quoted(file)}")
+        whole.tensors[tensor] = shards[file].tensors[tensor]
+    for shard in shards.values():
+        for tensor, make in shard.tensors.items():
+            whole.tensors.setdefault(tensor, make)
+        for key, value in shard.metadata.items():
+            whole.metadata.setdefault(key, value)
+    return whole
+
+
+def _tensor(
+    path: Path, data: mmap.mmap, offset: int, name: str, dtype: str, shape: list[int]
+) -> Tensor:
+    if dtype in DTYPES:
+        return view(data, offset, DTYPES[dtype], shape)
+    if dtype != "F4":
+        raise refusal(path, _unreadable(name, dtype))
+    # NumPy has no packed types, so these take a byte each. The low nibble comes first.
+    pairs = view(data, offset, np.uint8, (math.prod(shape) // 2,))
+    codes = np.stack([pairs & 15, pairs >> 4], axis=1)
+    values: NDArray[Any] = codes.reshape(shape).view(ml_dtypes.float4_e2m1fn)
+    values.flags.writeable = False
+    return values
+
+
+def _unreadable(name: str, dtype: str) -> str:
+    return f"{quoted(name)} has dtype {dtype}; the dtypes read are {', '.join(DTYPES)}, F4"
