@@ -5,7 +5,7 @@ import importlib
 
 import numbamm as nmm
 
-TABLES = ("qmatmul",)
+TABLES = ("qmatmul", "files")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..formats.layout import Layout
-from ..formats.panels import PANEL_ROWS, field_offset
+from ..formats.panels import PANEL_ROWS, offset_in_block
 from .simd import Pointer, Value, isa, signed_byte
 
 LANES = isa.vector_bytes // 4
@@ -22,8 +22,8 @@ class Strip:
 
     def field(self, name: str, index: int = 0) -> Pointer:
         """Where the strip's values of a float16 field, or of one word of another field, lie."""
-        start = (self._block + field_offset(self.layout, name)).cast(self.layout.fields[name].base)
-        return start + (index * PANEL_ROWS + self._first_row)
+        start = self._block + offset_in_block(self.layout, name, index)
+        return start.cast(self.layout.fields[name].base) + self._first_row
 
     def word(self, field: str, index: int) -> Value:
         return self.field(field, index).load(LANES)

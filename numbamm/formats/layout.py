@@ -4,8 +4,10 @@ A description reads a block through 32-bit words, using only integer operators. 
 therefore run on NumPy arrays, in `Layout.decode`, and on vector registers, in the kernels.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +22,7 @@ class Block(Protocol):
 
 
 Reader = Callable[[Block, int], Any]
+Word = tuple[str, int]  # a field, and an index into it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +44,7 @@ class Layout:
     codes: Reader  # unsigned
     scales: Reader | None = None  # signed
     minimums: Reader | None = None  # below 128
+    scale_range: tuple[int, int] = (1, 1)  # the minimums' too
 
     def __repr__(self) -> str:
         return self.name
@@ -52,6 +56,33 @@ class Layout:
     @property
     def groups(self) -> int:
         return self.block_size // self.group_size
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The range of weights for which `d` and `dmin` fit a float16."""
+        unit = float(np.finfo(np.float16).max) * self.scale_range[1]
+        if self.minimums:
+            return -unit, unit * ((1 << self.bits) - 2)
+        largest = unit * min(self.zero, 127)
+        return -largest, largest
+
+    @cached_property
+    def group_order(self) -> list[int]:
+        """The groups, with those whose codes share words next to each other."""
+        return sorted(range(self.groups), key=lambda group: self._words_of(group)[0])
+
+    @cached_property
+    def word_order(self) -> list[Word]:
+        """Every word of a block, in the order in which the groups need them."""
+        return [*dict.fromkeys(word for g in self.group_order for word in self._words_of(g))]
+
+    def _words_of(self, group: int) -> list[Word]:
+        trace, count = _Probe(), self.group_size // 4
+        for index in range(group * count, (group + 1) * count):
+            self.codes(trace, index)
+        for reader in filter(None, (self.scales, self.minimums)):
+            reader(trace, group // 4)
+        return trace.words_read
 
     def blocks_in(self, columns: int) -> int:
         """The blocks in a row of this many weights; the last may be padded."""
@@ -68,6 +99,36 @@ class Layout:
         if self.minimums:
             weights -= blocks.half("dmin") * blocks.read(self.minimums, self.groups)[..., None]
         return weights.reshape(len(data), data.shape[1] // self.block_bytes * self.block_size)
+
+
+def write_words(reader: Reader, index: int, value: Any) -> Iterator[tuple[Word, Any]]:
+    """The reverse of a reader: the bits to set in a block's words so that it gives `value`.
+
+    A reader only moves and flips bits, so setting one at a time shows where each goes. An encoder
+    therefore can't disagree with its decoder.
+    """
+    probe = _Probe()
+    blank = reader(probe, index)
+    for word in dict.fromkeys(probe.words_read):
+        masks: dict[int, int] = defaultdict(int)
+        for bit in range(32):
+            if moved := reader(_Probe({word: 1 << bit}), index) ^ blank:
+                masks[bit + 1 - moved.bit_length()] |= moved
+        for shift, mask in masks.items():
+            bits = (value ^ blank) & mask
+            yield word, bits << shift if shift > 0 else bits >> -shift
+
+
+class _Probe:
+    """A block that is zero but for some words, and that lists the words read from it."""
+
+    def __init__(self, words: dict[Word, int] | None = None) -> None:
+        self._words = words or {}
+        self.words_read: list[Word] = []
+
+    def word(self, field: str, index: int) -> int:
+        self.words_read.append((field, index))
+        return self._words.get((field, index), 0)
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 A panel holds the blocks of 16 rows in exactly their GGUF size. Each float16 or 32-bit word of a
 block is followed by the same one of the other 15 rows, so a vector load gives one row to each
-lane and no kernel sums across lanes. The form is the same on every processor.
+lane and no kernel sums across lanes. The words come in the order in which they are needed, which
+lets the processor prefetch them. The form is the same on every processor.
 """
 
 import functools
@@ -46,26 +47,45 @@ def pack(layout: Layout, data: NDArray[np.uint8], panels: NDArray[np.void]) -> N
         data = np.concatenate([data, np.zeros((spare, data.shape[1]), np.uint8)])
     blocks = np.ascontiguousarray(data).view(layout.fields)
     blocks = blocks.reshape(len(panels), PANEL_ROWS, panels.shape[1])
-    for name in layout.fields.names or ():
-        panels[name] = np.moveaxis(blocks[name], 1, -1)
+    for name, (home, places) in _homes(layout).items():
+        panels[home][:, :, places] = np.moveaxis(blocks[name], 1, -1)
 
 
 def unpack(layout: Layout, panels: NDArray[np.void], rows: NDArray[np.intp]) -> NDArray[np.uint8]:
     """The GGUF bytes of some rows."""
     blocks = np.empty((len(rows), panels.shape[1]), layout.fields)
     panel, lane = np.divmod(rows, PANEL_ROWS)
-    for name in layout.fields.names or ():
-        blocks[name] = panels[name][panel, ..., lane]
+    gathered = {home: panels[home][panel, ..., lane] for home in ("halves", "words")}
+    for name, (home, places) in _homes(layout).items():
+        blocks[name] = gathered[home][:, :, places]
     return blocks.view(np.uint8)
 
 
-def field_offset(layout: Layout, name: str) -> int:
-    """Where a field starts within one block of a panel, in bytes."""
-    fields: Any = _panel_record(layout).fields
-    return int(fields[name][1])
+def offset_in_block(layout: Layout, field: str, index: int = 0) -> int:
+    """Where the 16 values of a float16 field, or of one word of another, start. In bytes."""
+    halves = _half_fields(layout)
+    if field in halves:
+        return 2 * PANEL_ROWS * halves.index(field)
+    return PANEL_ROWS * (2 * len(halves) + 4 * layout.word_order.index((field, index)))
+
+
+def _half_fields(layout: Layout) -> list[str]:
+    return [name for name in layout.fields.names or () if layout.fields[name] == np.float16]
 
 
 @functools.cache
 def _panel_record(layout: Layout) -> np.dtype[np.void]:
-    fields = [(name, layout.fields[name]) for name in layout.fields.names or ()]
-    return np.dtype([(name, field.base, (*field.shape, PANEL_ROWS)) for name, field in fields])
+    halves, words = (len(_half_fields(layout)), PANEL_ROWS), (len(layout.word_order), PANEL_ROWS)
+    return np.dtype([("halves", "<f2", halves), ("words", "<u4", words)])
+
+
+@functools.cache
+def _homes(layout: Layout) -> dict[str, tuple[str, Any]]:
+    """For each field of a GGUF block, the part of a panel's record that holds it, and where."""
+    homes: dict[str, tuple[str, Any]] = {}
+    for name in layout.fields.names or ():
+        if shape := layout.fields[name].shape:
+            homes[name] = "words", [layout.word_order.index((name, i)) for i in range(shape[0])]
+        else:
+            homes[name] = "halves", _half_fields(layout).index(name)
+    return homes

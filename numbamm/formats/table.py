@@ -30,8 +30,8 @@ def _six_bits(block: Block, index: int, which: int) -> Any:
 
 
 def _q6_k_codes(block: Block, index: int) -> Any:
-    top = _bits(block.word("qh", index // 32 * 8 + index % 8), index // 8 % 4 * 2, 2)
-    return _nibbles(block, "ql", index, run=16) | top << 4
+    low = _nibbles(block, "ql", index, run=16)
+    return low | _bits(block.word("qh", index // 32 * 8 + index % 8), index // 8 % 4 * 2, 2) << 4
 
 
 def _fields(**sizes: int) -> np.dtype[np.void]:
@@ -65,6 +65,7 @@ _TABLE = (
         codes=lambda block, index: _nibbles(block, "qs", index, run=8),
         scales=lambda block, index: _six_bits(block, index, 0),
         minimums=lambda block, index: _six_bits(block, index, 1),
+        scale_range=(0, 63),
     ),
     Layout(
         name="q6_k",
@@ -77,6 +78,7 @@ _TABLE = (
         zero=32,
         codes=_q6_k_codes,
         scales=lambda block, index: block.word("scales", index),
+        scale_range=(-128, 127),
     ),
     Layout(
         name="q8_0",

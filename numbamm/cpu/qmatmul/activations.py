@@ -128,8 +128,7 @@ def _round_block(layout: Layout, source: Pointer, multiplier: Value, out: Pointe
     record = record_for(layout)
 
     def run_at(index: Value) -> Value:
-        scaled: Value = (source + index * _RUN).load(_RUN) * multiplier
-        return scaled.to(np.float32)
+        return ((source + index * _RUN).load(_RUN) * multiplier).to(np.float32)
 
     peaks = Var(constant(0, np.int32, _RUN))
     for run in loop(layout.block_size // _RUN):

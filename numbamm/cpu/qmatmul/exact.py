@@ -9,10 +9,11 @@ from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS, PanelRows
 from .. import pool
 from ..dequantize import decode_block
+from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel
-from ..simd import Bytes, Doubles, Pointer, Value, Var, constant, isa, loop, tile, when
+from ..simd import Bytes, Doubles, Pointer, Value, Var, cases, constant, isa, loop, tile
 from ..strips import panel_block_bytes
-from .results import DTYPE_CODES, store_results
+from .results import store_results
 
 _CHUNK = 256  # columns summed in x's precision; the chunks' sums are added in float64
 _TASK_ROWS = 96
@@ -68,9 +69,8 @@ def _multiply(layout: Layout, dtype: np.dtype[Any]) -> Task:
     def add(
         weights: Pointer, x: Pointer, stride: Value, columns: Value, totals: Pointer, count: Value
     ) -> None:
-        for rows in range(1, tile_rows + 1):
-            with when(count == rows):
-                _add_products(weights, [x + stride * row for row in range(rows)], columns, totals)
+        for rows in cases(count, range(1, tile_rows + 1)):
+            _add_products(weights, [x + stride * row for row in range(rows)], columns, totals)
 
     def task(
         index: int,

@@ -32,8 +32,7 @@ class Packed:
     def minimums(self, pair: int) -> Value:
         """Two groups' minimums as int16, paired as the activations' sums are."""
         assert self._layout.minimums
-        both: Value = self._layout.minimums(self._strip, pair // 2) >> 8 * (pair % 2) & 0x00FF00FF
-        return both
+        return self._layout.minimums(self._strip, pair // 2) >> 8 * (pair % 2) & 0x00FF00FF
 
     def half(self, field: str) -> Value:
         return self._strip.half(field)

@@ -1,11 +1,11 @@
-"""x, rounded to int8, times quantized weights.
+"""x, rounded to int8, times quantized weights: the tasks and their loops.
 
-Whatever the path, a result is the same chain of float operations on exact integer sums, one link
-for each block along K. That is why its bits don't depend on the batch or the threads.
+A task takes some rows of x and `STREAMS` runs of panels. K is never split among tasks, so a
+result's bits don't depend on how the work is shared out.
 """
 
-import os
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,22 +14,20 @@ from numpy.typing import NDArray
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS, PanelRows
 from .. import pool
+from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel
-from ..simd import Bytes, Doubles, Pointer, Value, constant, isa, loop, tile, when
-from ..strips import LANES, STRIPS, panel_block_bytes
+from ..simd import Bytes, Doubles, Pointer, Value, Var, cases, constant, loop, minimum, tile
+from ..strips import panel_block_bytes
 from .activations import TILE_ROWS, record_for, round_rows
-from .operands import (
-    Expanded,
-    Packed,
-    expand_block,
-    expanded_block_bytes,
-    minimum_pairs,
-    steps_per_group,
-)
-from .results import DTYPE_CODES, store_results
+from .operands import expand_block, expanded_block_bytes
+from .results import store_results
+from .tiles import STREAMS, add_expanded, add_packed
 
-TUNE = dict(streams=4, ahead=512, chunk=16384, rows=256, tpt=4)
-_SERIAL_PRODUCTS = 1 << 18
+_PACKED_COLUMNS = 128
+_EXPANDED_BYTES = 12 << 10  # leaves most of the first-level cache to x
+_TASK_ROWS = 256
+_SMALLEST_TASK = 1 << 19  # products: about ten microseconds
+_ROUNDED_PER_TASK = 1 << 14
 
 
 def multiply_rounded(
@@ -42,101 +40,41 @@ def multiply_rounded(
     layout, panels, skipped, width, columns = weights
     rows, (count, blocks) = x.size // columns, panels.shape
     work = np.empty(rows * (8 + blocks * record_for(layout).size), np.uint8)
-    step = -(-(1 << 15) // columns)
+    step = -(-_ROUNDED_PER_TASK // columns)
     round_rows(layout, x.dtype).run(-(-rows // step), x, work, rows, columns, step)
-    row_step = TUNE["rows"]
-    parts = (
-        1
-        if rows * width * columns < _SERIAL_PRODUCTS
-        else min(count, TUNE["tpt"] * pool.thread_count())
+    tasks, parts, row_step = _share_out(rows, count, columns, pool.thread_count())
+    sizes = rows, skipped, width, blocks, parts, row_step
+    _multiply(layout).run(tasks, panels, work, bias, out, DTYPE_CODES[out.dtype], *sizes, scale)
+
+
+@functools.lru_cache(1024)
+def _share_out(rows: int, panels: int, columns: int, threads: int) -> tuple[int, int, int]:
+    """The number of tasks, of parts that the panels are cut into, and of rows in a task."""
+    worthwhile = (rows + 1) * panels * PANEL_ROWS * columns // _SMALLEST_TASK
+    # Long tasks keep the prefetchers going; short ones even out threads of unlike speed.
+    each = min(max(1, worthwhile // (8 * threads)), 4 if rows <= 32 else 16)
+    wanted = max(1, min(worthwhile, each * threads))
+    parts = min(wanted, -(-panels // STREAMS))
+    bands = max(-(-rows // _TASK_ROWS), wanted // parts)
+    row_step = -(-rows // (bands * TILE_ROWS)) * TILE_ROWS
+    return parts * -(-rows // row_step), parts, row_step
+
+
+@tile
+def _panels_of(part: Value, parts: Value, count: Value) -> tuple[Value, Value]:
+    """A part's first panel and its end. Only the last part may not divide among the streams."""
+    rounds = (count + (STREAMS - 1)) // STREAMS
+    return part * rounds // parts * STREAMS, minimum((part + 1) * rounds // parts * STREAMS, count)
+
+
+@tile
+def _totals_of(totals: Pointer, stream: Value, row: Value, height: Value) -> Pointer:
+    """Totals are ordered by tile of rows, then by stream, then by row."""
+    top = row - row % TILE_ROWS
+    return (
+        totals
+        + (top * STREAMS + stream * minimum(height - top, TILE_ROWS) + row - top) * PANEL_ROWS
     )
-    _multiply(layout, STREAMS, LEVEL).run(
-        parts * -(-rows // row_step),
-        panels,
-        work,
-        bias,
-        out,
-        DTYPE_CODES[out.dtype],
-        rows,
-        skipped,
-        width,
-        blocks,
-        parts,
-        row_step,
-        scale,
-        TUNE["streams"],
-        TUNE["ahead"],
-        TUNE["chunk"],
-    )
-
-
-def _add_block(
-    layout: Layout,
-    strips: Sequence[Any],
-    groups: Any,
-    x: Pointer,
-    rows: int,
-    totals: Pointer,
-    sums: Pointer,
-    each_group=None,
-) -> None:
-    """Add one block's products to `totals`, float32 of shape (rows, 16)."""
-    record, steps = record_for(layout), steps_per_group(layout)
-    dot = record.dot
-    cells = [(row, strip) for row in range(rows) for strip in range(STRIPS)]
-
-    def word(row: int, field: int, index: Value | int) -> Value:
-        return (x + (row * record.size + field)).cast(np.uint32)[index].splat(LANES)
-
-    def place(base: Pointer, row: int, strip: int) -> Pointer:
-        return base + (row * PANEL_ROWS + strip * LANES)
-
-    def group_sums(group: Value | int) -> dict[tuple[int, int], Value]:
-        zero = constant(0, np.uint32, LANES)
-        partial = {
-            (r, s): word(r, record.starts, group) if dot.has_start else zero for r, s in cells
-        }
-        for step in range(steps):
-            weights = [strip.operand(group, step) for strip in strips]
-            for row in range(rows):
-                activations = word(row, record.operands, group * steps + step)
-                for s in range(STRIPS):
-                    partial[row, s] = isa.pin(dot.add(partial[row, s], weights[s], activations))
-        scales = [strip.scale(group) if layout.scales else None for strip in strips]
-        return {(r, s): dot.finish(partial[r, s], scales[s]) for r, s in cells}
-
-    if layout.groups == 1:
-        each_group(0)
-        block_sums = group_sums(0)
-    elif rows <= 3:
-        held = {cell: Var(constant(0, np.int32, LANES)) for cell in cells}
-        for group in groups:
-            each_group(group)
-            for cell, value in group_sums(group).items():
-                held[cell].value = isa.pin(held[cell].value + value)
-        block_sums = {cell: held[cell].value for cell in cells}
-    else:
-        for cell in cells:
-            place(sums, *cell).store(constant(0, np.int32, LANES))
-        for group in groups:
-            each_group(group)
-            for cell, value in group_sums(group).items():
-                place(sums, *cell).store(place(sums, *cell).load(LANES) + value)
-        block_sums = {cell: place(sums, *cell).load(LANES) for cell in cells}
-    d = [strip.half("d") for strip in strips]
-    for row, s in cells:
-        value = block_sums[row, s].to(np.float32) * d[s]
-        if layout.minimums:
-            offset = sum(
-                isa.pair_dot(strips[s].minimums(pair), word(row, record.sums, pair))
-                for pair in range(minimum_pairs(layout))
-            )
-            value = isa.fma(-offset.to(np.float32), strips[s].half("dmin"), value)
-        total = place(totals, row, s)
-        total.store(isa.fma(value, word(row, 0, 0).view(np.float32), total.load(LANES)))
-
-
-from ..simd import Var
 
 
 @tile
@@ -145,71 +83,85 @@ def _clear(totals: Pointer, rows: Value) -> None:
         (totals + row * PANEL_ROWS).store(constant(0, np.float32, PANEL_ROWS))
 
 
-STREAMS = int(os.environ.get("S", 4))
-LEVEL = int(os.environ.get("L", 1))
+def _few_rows(layout: Layout, most_rows: int) -> Callable[..., None]:
+    """A tile of rows times some blocks of every stream's panel."""
+    record_size, packed_size = record_for(layout).size, panel_block_bytes(layout)
+
+    @tile
+    def few_rows(
+        source: Pointer,
+        gap: Value,
+        streams: Value,
+        blocks: Value,
+        x: Pointer,
+        height: Value,
+        totals: Pointer,
+        spare: Pointer,
+    ) -> None:
+        for rows in cases(height, range(1, most_rows + 1)):
+            for block in loop(blocks):
+
+                def block_of(stream: Value | int, block: Value = block) -> Pointer:
+                    # A stream with no panel left repeats the last one, and is then ignored.
+                    return source + minimum(streams - 1, stream) * gap + block * packed_size
+
+                add_packed(layout, block_of, x + block * (rows * record_size), rows, totals, spare)
+
+    return few_rows
+
+
+def _many_rows(layout: Layout) -> Callable[..., Pointer]:
+    """A tile of rows times some expanded blocks. It prefetches, and returns how far that got."""
+    record_size, expanded_size = record_for(layout).size, expanded_block_bytes(layout)
+    share = panel_block_bytes(layout) // (layout.groups * STREAMS)  # of each stream, for a group
+
+    @tile
+    def many_rows(
+        expanded: Pointer,
+        blocks: Value,
+        x: Pointer,
+        height: Value,
+        totals: Pointer,
+        spare: Pointer,
+        coming: Pointer,
+        gap: Value,
+        passes: Value,
+    ) -> Pointer:
+        fetched, pace = Var(constant(0, np.intp)), constant(share, np.intp) // passes
+
+        def prefetch() -> None:
+            for line in range(max(1, round(share / 64))):
+                for stream in range(STREAMS):
+                    (coming + fetched.value + gap * stream + 64 * line).prefetch(level=2)
+            fetched.value += pace
+
+        for rows in cases(height, range(1, TILE_ROWS + 1)):
+            for block in loop(blocks):
+                source, records = expanded + block * expanded_size, x + block * (rows * record_size)
+                add_expanded(layout, source, records, rows, totals, spare, prefetch)
+        return coming + fetched.value
+
+    return many_rows
 
 
 @kernel
-def _multiply(layout: Layout, *_) -> Task:
-    record_size, groups = record_for(layout).size, layout.groups
+def _multiply(layout: Layout) -> Task:
+    record_size = record_for(layout).size
     packed_size, expanded_size = panel_block_bytes(layout), expanded_block_bytes(layout)
-    share = packed_size // (groups * STREAMS)
-
-    def prefetcher(cursor, gap, pace, level):
-        def prefetch(group):
-            for line in range(round(share / 64)):
-                for stream in range(STREAMS):
-                    (cursor + gap * stream + (group * pace + 64 * line)).prefetch(level)
-
-        return prefetch
+    packed_chunk = -(-_PACKED_COLUMNS // layout.block_size)
+    expanded_chunk = max(1, _EXPANDED_BYTES // expanded_size)
+    # Up to here, decoding again for each tile costs less than a trip through scratch memory.
+    packed_rows = 3 * TILE_ROWS if layout.groups == 1 else min(2, TILE_ROWS)
+    few_rows, many_rows = _few_rows(layout, min(packed_rows, TILE_ROWS)), _many_rows(layout)
 
     @tile
-    def add_packed(
-        block: Pointer, x: Pointer, totals: Pointer, cursor: Pointer, gap: Value
-    ) -> None:
-        strips = [Packed(layout, block, strip) for strip in range(STRIPS)]
-        _add_block(
-            layout, strips, range(groups), x, 1, totals, None, prefetcher(cursor, gap, share, LEVEL)
-        )
-
-    @tile
-    def expand(panel: Pointer, out: Pointer, blocks: Value) -> None:
+    def expand(source: Pointer, out: Pointer, blocks: Value) -> None:
         for block in loop(blocks):
-            expand_block(layout, panel + block * packed_size, out + block * expanded_size)
-
-    @tile
-    def add_expanded(
-        expanded: Pointer,
-        x: Pointer,
-        totals: Pointer,
-        sums: Pointer,
-        blocks: Value,
-        count: Value,
-        cursor: Pointer,
-        gap: Value,
-        pace: Value,
-    ) -> None:
-        for rows in range(1, TILE_ROWS + 1):
-            with when(count == rows):
-                for block in loop(blocks):
-                    prefetch = prefetcher(cursor + block * groups * pace, gap, pace, 2)
-                    strips = [
-                        Expanded(layout, expanded + block * expanded_size, s) for s in range(STRIPS)
-                    ]
-                    _add_block(
-                        layout,
-                        strips,
-                        loop(groups),
-                        x + block * (rows * record_size),
-                        rows,
-                        totals,
-                        sums,
-                        prefetch,
-                    )
+            expand_block(layout, source + block * packed_size, out + block * expanded_size)
 
     def task(
         index: int,
-        scratch: Bytes,
+        expanded: Bytes,
         panels: Bytes,
         work: Bytes,
         bias: Doubles,
@@ -222,74 +174,49 @@ def _multiply(layout: Layout, *_) -> Task:
         parts: int,
         row_step: int,
         scale: float,
-        streams: int,
-        ahead: int,
-        chunk_bytes: int,
     ) -> None:
-        factors, records = work.cast(np.float64), work + 8 * rows
-        count = -(-(skipped + width) // PANEL_ROWS)
-        first, stop = index % parts * count // parts, (index % parts + 1) * count // parts
-        expanded, sums, totals = (
-            scratch + 1024,
-            scratch.cast(np.int32),
-            (scratch + (1 << 19)).cast(np.float32),
-        )
+        spare = (expanded + expanded_chunk * expanded_size).cast(np.int32)
+        totals = (spare + STREAMS * TILE_ROWS * PANEL_ROWS).cast(np.float32)
         top = index // parts * row_step
         height = min(row_step, rows - top)
-        span = -(-(stop - first) // STREAMS)
-        gap = span * blocks * packed_size
-        chunk = max(1, chunk_bytes // expanded_size)
-        pace = share // -(-height // TILE_ROWS)
-        for lead in range(first, first + span):
-            live = -(-(stop - lead) // span)
-            _clear(totals, live * height)
-            panel = panels + lead * blocks * packed_size
-            if rows == 1:
-                for block in range(blocks):
-                    source = panel + block * packed_size
-                    for stream in range(live):
-                        cursor = source + max(ahead, packed_size) + stream * groups * share
-                        add_packed(
-                            source + stream * gap,
-                            records + block * record_size,
-                            totals + stream * PANEL_ROWS,
-                            cursor,
-                            gap,
-                        )
+        factors, x = work.cast(np.float64) + top, work + 8 * rows + top * blocks * record_size
+        first, stop = _panels_of(index % parts, parts, -(-(skipped + width) // PANEL_ROWS))
+        run, passes = -(-(stop - first) // STREAMS), -(-height // TILE_ROWS)
+        gap = run * blocks * packed_size
+
+        for lead in range(first, first + run):
+            panel, streams = panels + lead * blocks * packed_size, -(-(stop - lead) // run)
+            _clear(totals, STREAMS * height)
+            if height <= packed_rows:
+                for start in range(0, blocks, packed_chunk):
+                    length, source = min(packed_chunk, blocks - start), panel + start * packed_size
+                    for row in range(0, height, TILE_ROWS):
+                        tall = min(TILE_ROWS, height - row)
+                        records = x + (row * blocks + start * tall) * record_size
+                        sums = _totals_of(totals, 0, row, height)
+                        few_rows(source, gap, streams, length, records, tall, sums, spare)
             else:
-                for start in range(0, blocks, chunk):
-                    length = min(chunk, blocks - start)
-                    source = panel + start * packed_size
-                    for stream in range(live):
+                for start in range(0, blocks, expanded_chunk):
+                    length, source = (
+                        min(expanded_chunk, blocks - start),
+                        panel + start * packed_size,
+                    )
+                    coming = source + expanded_chunk * packed_size
+                    for stream in range(streams):
                         expand(source + stream * gap, expanded, length)
-                        cursor = source + chunk * packed_size + stream * length * groups * share
                         for row in range(0, height, TILE_ROWS):
                             tall = min(TILE_ROWS, height - row)
-                            x = records + ((top + row) * blocks + start * tall) * record_size
-                            add_expanded(
-                                expanded,
-                                x,
-                                totals + (stream * height + row) * PANEL_ROWS,
-                                sums,
-                                length,
-                                tall,
-                                cursor,
-                                gap,
-                                pace,
+                            records = x + (row * blocks + start * tall) * record_size
+                            sums = _totals_of(totals, stream, row, height)
+                            coming = many_rows(
+                                expanded, length, records, tall, sums, spare, coming, gap, passes
                             )
-                            cursor += pace * length * groups
-            for stream in range(live):
-                left = (lead + stream * span) * PANEL_ROWS - skipped
-                for row in range(height):
+            for row in range(height):
+                for stream in range(streams):
+                    sums = _totals_of(totals, stream, row, height)
+                    left = (lead + stream * run) * PANEL_ROWS - skipped
                     store_results(
-                        totals + (stream * height + row) * PANEL_ROWS,
-                        factors[top + row] * scale,
-                        bias,
-                        out,
-                        dtype_code,
-                        top + row,
-                        left,
-                        width,
+                        sums, factors[row] * scale, bias, out, dtype_code, top + row, left, width
                     )
 
     return task

@@ -1,7 +1,7 @@
 """The vector layer: tiles are Python functions on `Value`s that `@njit` kernels call."""
 
 from .bridge import inlined, tile
-from .control import Var, loop, when
+from .control import Var, cases, loop, when
 from .memory import (
     Bytes,
     Doubles,
@@ -41,6 +41,7 @@ __all__ = [
     "Value",
     "Var",
     "address_of",
+    "cases",
     "concatenate",
     "constant",
     "inlined",

@@ -22,19 +22,16 @@ class _NarrowDot(ByteDot):
         self.has_start = zero != 0
 
     def start(self, front: Value, back: Value) -> Value:
-        halves: Value = (front * -self.zero) & 0xFFFF | (back * -self.zero) << 16
-        return halves.view(np.uint32)
+        return ((front * -self.zero) & 0xFFFF | (back * -self.zero) << 16).view(np.uint32)
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
         operands = weights.view(np.uint8), activations.view(np.int8)
         products = call("llvm.x86.avx2.pmadd.ub.sw", np.int16, 16, *operands)
-        halves: Value = total.view(np.int16) + products
-        return halves.view(np.uint32)
+        return (total.view(np.int16) + products).view(np.uint32)
 
     def scale(self, word: Value, place: int) -> Value:
         spread = word.view(np.int8)[[lane & ~3 | place for lane in range(32)]]
-        halves: Value = spread.view(np.int16) >> 8
-        return halves.view(np.uint32)
+        return (spread.view(np.int16) >> 8).view(np.uint32)
 
     def finish(self, total: Value, scale: Value | None) -> Value:
         return _pair_dot(total, constant(1, np.int16, 16) if scale is None else scale)
@@ -55,8 +52,7 @@ class _WideDot(ByteDot):
         return values[order].to(np.int16).view(np.uint32)
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
-        new: Value = total + _pair_dot(weights, activations).view(np.uint32)
-        return new
+        return total + _pair_dot(weights, activations).view(np.uint32)
 
 
 class Avx2(Portable):

@@ -1,6 +1,6 @@
 """Loops, branches and variables that exist when a tile runs. Python's own are unrolled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -47,6 +47,13 @@ def when(condition: Value) -> Iterator[None]:
     """Run the block only if a scalar condition holds."""
     with builder().if_then(condition.ir):
         yield
+
+
+def cases(selector: Value, options: Iterable[int]) -> Iterator[int]:
+    """Use as `for n in cases(count, range(1, 5))`: the body is emitted for each, and one runs."""
+    for option in options:
+        with when(selector == option):
+            yield option
 
 
 def _leave_as_written(module: ir.Module) -> ir.MDValue:

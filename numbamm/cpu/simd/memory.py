@@ -119,5 +119,4 @@ def _float_to_bfloat(value: Value) -> Value:
     bits = value.view(np.uint32)
     rounded = bits + 0x7FFF + (bits >> 16 & 1)
     is_nan = (bits & 0x7FFFFFFF) > 0x7F800000
-    top: Value = where(is_nan, bits | 0x00400000, rounded) >> 16
-    return top.to(np.uint16)
+    return (where(is_nan, bits | 0x00400000, rounded) >> 16).to(np.uint16)

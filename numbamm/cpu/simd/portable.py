@@ -33,8 +33,7 @@ class ByteDot:
 
         `front` and `back` are int32 sums of the first and the last two activations of each word.
         """
-        total: Value = (front + back) * -self.zero
-        return total.view(np.uint32)
+        return ((front + back) * -self.zero).view(np.uint32)
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
         products = weights.view(np.uint8).to(np.int32) * activations.view(np.int8).to(np.int32)
@@ -65,8 +64,7 @@ class Portable:
     def pair_dot(self, a: Value, b: Value) -> Value:
         """Multiply int16 lanes, and add each neighbouring pair into an int32 lane."""
         products = a.view(np.int16).to(np.int32) * b.view(np.int16).to(np.int32)
-        total: Value = products[0::2] + products[1::2]
-        return total
+        return products[0::2] + products[1::2]
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         """`a * b + c`, fused where the processor can."""
@@ -80,8 +78,7 @@ class Portable:
         normal = size + where(size >= 31 << 23, constant(224 << 23, np.uint32), 112 << 23)
         tiny = (wide & 0x3FF).view(np.int32).to(np.float32) * 2.0**-24
         magnitude = where(size < 1 << 23, tiny.view(np.uint32), normal)
-        value: Value = magnitude | (wide & 0x8000) << 16
-        return value.view(np.float32)
+        return (magnitude | (wide & 0x8000) << 16).view(np.float32)
 
     def float_to_half(self, value: Value) -> Value:
         """float32 to the nearest float16, ties to even, given as uint16."""
@@ -92,8 +89,7 @@ class Portable:
         tiny = (size.view(np.float32) + 0.5).view(np.uint32) - 0x3F000000
         special = where(size > 0x7F800000, constant(0x7E00, np.uint32), 0x7C00)
         magnitude = where(size >= 143 << 23, special, where(size < 113 << 23, tiny, normal))
-        half: Value = magnitude | bits >> 16 & 0x8000
-        return half.to(np.uint16)
+        return (magnitude | bits >> 16 & 0x8000).to(np.uint16)
 
     def pin(self, vector: Value) -> Value:
         """The same vector, computed here and held in a register.

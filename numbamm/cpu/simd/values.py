@@ -1,6 +1,6 @@
 """Scalars and vectors whose operators emit LLVM IR while a tile is being compiled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numpy.typing import DTypeLike
 
 Operand: TypeAlias = "Value | int | float"
+_Operator: TypeAlias = Callable[["Value", Operand], "Value"]
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 _LANE = ir.IntType(32)
 
@@ -38,7 +39,7 @@ def ir_type(dtype: DTypeLike, lanes: int = 0) -> ir.Type:
     return ir.VectorType(element, lanes) if lanes else element
 
 
-def _operator(signed: str, unsigned: str, floating: str = "", *, flip: bool = False) -> Any:
+def _operator(signed: str, unsigned: str, floating: str = "", *, flip: bool = False) -> _Operator:
     def emit(self: "Value", other: Operand) -> "Value":
         left, right = self.paired_with(other)[:: -1 if flip else 1]
         instruction = {"i": signed, "f": floating}.get(left.dtype.kind, unsigned)
@@ -49,7 +50,7 @@ def _operator(signed: str, unsigned: str, floating: str = "", *, flip: bool = Fa
     return emit
 
 
-def _comparison(symbol: str) -> Any:
+def _comparison(symbol: str) -> _Operator:
     def emit(self: "Value", other: Operand) -> "Value":
         left, right = self.paired_with(other)
         floating = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"  # as NumPy treats NaN
@@ -85,8 +86,8 @@ class Value:
     __lshift__ = _operator("shl", "shl")
     __rshift__ = _operator("ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__ = _comparison("==")
-    __ne__ = _comparison("!=")
+    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __ne__ = _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> "Value":
         negate = builder().fneg if self.dtype.kind == "f" else builder().neg
@@ -235,14 +236,12 @@ def lane_max(vector: Value) -> Value:
 def nearest_int(value: Value) -> Value:
     """float32 below 2**22 to the nearest int32, ties to even, with no rounding instruction."""
     shifter = constant(1.5 * 2**23, np.float32)
-    rounded: Value = (value + shifter).view(np.int32) - shifter.view(np.int32)
-    return rounded
+    return (value + shifter).view(np.int32) - shifter.view(np.int32)
 
 
 def signed_byte(word: Value, place: int) -> Value:
     """One byte of each word, as int32."""
-    byte: Value = word.view(np.int32) << 24 - 8 * place >> 24
-    return byte
+    return word.view(np.int32) << 24 - 8 * place >> 24
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
