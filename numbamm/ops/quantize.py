@@ -1,0 +1,116 @@
+"""Floats to a quantized array."""
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..cpu.quantize.encode import encode_panels
+from ..formats.layout import Layout
+from ..formats.panels import empty_panels
+from ..formats.storage import Storage
+from ..formats.table import find_layout
+from .arguments import as_float_array, as_real_array, integer, native
+from .array import QuantizedArray
+
+# No column counts for less than this share of its group's most important one. A column that the
+# calibration data never used may matter later, and the fit stays well conditioned.
+_LEAST_IMPORTANCE = 1e-3
+
+
+def quantize(
+    w: ArrayLike,
+    format: str,
+    *,
+    importance: ArrayLike | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
+) -> QuantizedArray:
+    """Quantize weights, searching each block's scales for the least squared error.
+
+    Parameters
+    ----------
+    w : float array of shape (..., N, K)
+        Any K: rows are padded inside to whole blocks.
+    format : str
+        A name in `FORMATS`, in any case.
+    importance : array of shape (K,), or (..., K) with a row for each matrix, optional
+        How much each column's error counts, usually the mean square of its inputs.
+    bits, group_size : int, optional
+        For formats that offer a choice. Where a format fixes them, they must be its own.
+
+    Returns
+    -------
+    QuantizedArray of shape `w.shape`
+
+    Raises
+    ------
+    ValueError
+        If a weight is NaN, infinite or too large for the format's float16 scale.
+
+    Examples
+    --------
+    >>> import numpy as np, numbamm as nmm
+    >>> nmm.quantize(np.random.default_rng(0).normal(size=(8, 576)), "Q4_K")
+    QuantizedArray(shape=(8, 576), format='q4_k')
+    """
+    layout = find_layout("quantize", format)
+    for name, given, own in (
+        ("bits", bits, layout.bits),
+        ("group_size", group_size, layout.group_size),
+    ):
+        if given is not None and integer("quantize", name, given) != own:
+            raise ValueError(f"quantize: {layout.name} has {name}={own}, got {given}")
+    weights = as_float_array("quantize", "w", w)
+    if weights.ndim < 2:
+        raise ValueError(f"quantize: w must have shape (..., N, K), got {weights.shape}")
+    priorities = _priorities(layout, importance, weights.shape)
+    rows, columns = math.prod(weights.shape[:-1]), weights.shape[-1]
+    panels = empty_panels(layout, rows, layout.blocks_in(columns))
+    matrix = np.ascontiguousarray(weights, native(weights.dtype)).reshape(rows, columns)
+    if matrix.size and not encode_panels(layout, matrix, priorities, panels):
+        _refuse(layout, matrix, weights.shape)
+    return QuantizedArray._over(Storage(layout, panels), weights.shape)
+
+
+def _priorities(
+    layout: Layout, importance: ArrayLike | None, shape: tuple[int, ...]
+) -> NDArray[np.float32]:
+    """Importance as the encoder takes it: padded to whole blocks, peaking at 1 in each group."""
+    columns = shape[-1]
+    values = (
+        np.ones(columns)
+        if importance is None
+        else as_real_array("quantize", "importance", importance)
+    )
+    allowed = dict.fromkeys([(columns,), (*shape[:-2], columns)])
+    if values.shape not in allowed:
+        shapes = " or ".join(map(str, allowed))
+        raise ValueError(f"quantize: importance must have shape {shapes}, got {values.shape}")
+    matrices, blocks = math.prod(values.shape[:-1]), layout.blocks_in(columns)
+    padded = np.zeros((matrices, blocks * layout.block_size))
+    padded[:, :columns] = values.reshape(matrices, columns)
+    if not (np.isfinite(padded) & (padded >= 0)).all():
+        raise ValueError("quantize: importance must be finite and not negative")
+    groups = padded.reshape(-1, layout.group_size)
+    peaks = groups.max(axis=1, keepdims=True)
+    with np.errstate(under="ignore"):
+        shares = np.divide(groups, peaks, out=np.ones_like(groups), where=peaks > 0)
+    return np.asarray(np.maximum(shares, _LEAST_IMPORTANCE), np.float32).reshape(padded.shape)
+
+
+def _refuse(layout: Layout, matrix: NDArray[Any], shape: tuple[int, ...]) -> NoReturn:
+    lowest, highest = layout.limits
+    step = max(1, (1 << 20) // matrix.shape[1])
+    for top in range(0, len(matrix), step):
+        with np.errstate(invalid="ignore"):
+            values = matrix[top : top + step].astype(np.float64).reshape(-1)
+        outside = np.flatnonzero(~((values >= lowest) & (values <= highest)))
+        if outside.size:
+            place = np.unravel_index(top * matrix.shape[1] + outside[0], shape)
+            raise ValueError(
+                f"quantize: w[{', '.join(map(str, place))}] is {values[outside[0]]}, but"
+                f" {layout.name} holds finite weights from {lowest:.0f} to {highest:.0f}"
+            )
+    raise ValueError("quantize: w changed while it was being read")
