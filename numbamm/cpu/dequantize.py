@@ -29,7 +29,7 @@ def decode_block(layout: Layout, block: Pointer, out: Pointer) -> None:
     for index in loop(STRIPS):
         strip = Strip(layout, block, index)
         for word in range(layout.block_size // 4):
-            for place, column in enumerate(strip.weights(word)):
+            for place, column in enumerate(layout.weights(strip, word)):
                 (out + index * LANES + (4 * word + place) * PANEL_ROWS).store(column)
 
 

@@ -1,10 +1,13 @@
 """Reading weights in tiles. A strip is as many rows of a panel as a vector has 32-bit lanes."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, offset_in_block
-from .simd import Pointer, Value, isa, signed_byte
+from .simd import Pointer, Value, isa, where
 
 LANES = isa.vector_bytes // 4
 STRIPS = PANEL_ROWS // LANES
@@ -21,26 +24,18 @@ class Strip:
         self.layout, self._block, self._first_row = layout, block, index * LANES
 
     def field(self, name: str, index: int = 0) -> Pointer:
-        """Where the strip's values of a float16 field, or of one word of another field, lie."""
+        """Where the strip's values of one element of a field lie."""
         start = self._block + offset_in_block(self.layout, name, index)
         return start.cast(self.layout.fields[name].base) + self._first_row
 
-    def word(self, field: str, index: int) -> Value:
-        return self.field(field, index).load(LANES)
+    def word(self, field: str, index: int = 0) -> Value:
+        return self.field(field, index).load(LANES).to(np.uint32)
 
-    def half(self, field: str) -> Value:
+    def number(self, field: str) -> Value:
         return self.field(field).load(LANES)
 
-    def weights(self, word: int) -> list[Value]:
-        """Four columns as float32, from the same operations as ggml's, and so with its bits."""
-        layout = self.layout
-        four, place = divmod(4 * word // layout.group_size, 4)
-        scale = self.half("d")
-        if layout.scales:
-            scale *= signed_byte(layout.scales(self, four), place).to(np.float32)
-        codes = layout.codes(self, word).view(np.int32)
-        columns = [scale * ((codes >> 8 * i & 255) - layout.zero).to(np.float32) for i in range(4)]
-        if not layout.minimums:
-            return columns
-        minimum = signed_byte(layout.minimums(self, four), place).to(np.float32)
-        return [column - self.half("dmin") * minimum for column in columns]
+    def take(self, table: NDArray[Any], indices: Value) -> Value:
+        return isa.take(table, indices)
+
+    def where(self, condition: Value, yes: Any, no: Any) -> Value:
+        return where(condition, yes, no)

@@ -1,53 +1,53 @@
-"""The terms in which a format is described.
+"""The terms in which a format is described."""
 
-A description reads a block through 32-bit words, using only integer operators. The same few lines
-therefore run on NumPy arrays, in `Layout.decode`, and on vector registers, in the kernels.
-"""
-
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-class Block(Protocol):
-    """Many blocks side by side."""
-
-    def word(self, field: str, index: int) -> Any:
-        """Bytes `4 * index` to `4 * index + 3` of a field, as uint32."""
+from .blocks import Block, NumpyBlocks, Reader, Word, deal
 
 
-Reader = Callable[[Block, int], Any]
-Word = tuple[str, int]  # a field, and an index into it
-
-
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Layout:
-    """A format of integer codes: `weight = d * scale * (code - zero) - dmin * minimum`.
+    """A format: `weight = d * scale * value(code) - dmin * minimum`.
 
-    `d` and `dmin` are float16 fields of the block; `scale` and `minimum` belong to a group within
-    it. Each reader takes a block and an index, and gives four values in the bytes of one word.
+    `d` and `dmin` belong to a block, and `scale` and `minimum` to a group within it; any of them
+    may be absent. The readers of codes, scales and minimums take a block and an index, and give
+    four unsigned values in the bytes of one word.
     """
 
     name: str
     summary: str
-    ggml_type: int
+    ggml_type: int | None = None
+    parameters: Mapping[str, int | str] = field(default_factory=dict)  # of a format with variants
+    encodable: bool = True
+
     fields: np.dtype[np.void]
-    block_size: int
-    group_size: int
+    streams: Mapping[str, int] = field(default_factory=dict)  # fields that are read after `deal`
+    block_size: int  # 32, 64, 128 or 256
+    group_size: int = 32  # 16 or 32
+
     bits: int
-    zero: int
-    codes: Reader  # unsigned
-    scales: Reader | None = None  # signed
+    codes: Reader
+    # A code's value is `levels[code]`, or `small_float(block, code)`, or else `code - zero`.
+    levels: tuple[float, ...] | None = None  # at most 16
+    small_float: Callable[[Block, Any], Any] | None = None
+    zero: int = 0
+    top_code: int | None = None  # if the bits can't all be set
+
+    d: Callable[[Block], Any] | None = lambda block: block.number("d")
+    scales: Reader | None = None  # counted from the start of `scale_range`
+    scale_range: tuple[int, int] = (1, 1)
+    float_scale: Reader | None = None  # instead of `scales`: one group's, as float32
+    dmin: Callable[[Block], Any] | None = None
     minimums: Reader | None = None  # below 128
-    scale_range: tuple[int, int] = (1, 1)  # the minimums' too
 
     def __repr__(self) -> str:
-        return self.name
+        return " ".join([self.name, *(f"{key}={value}" for key, value in self.parameters.items())])
 
     @property
     def block_bytes(self) -> int:
@@ -58,89 +58,88 @@ class Layout:
         return self.block_size // self.group_size
 
     @property
-    def limits(self) -> tuple[float, float]:
-        """The range of weights for which `d` and `dmin` fit a float16."""
-        unit = float(np.finfo(np.float16).max) * self.scale_range[1]
-        if self.minimums:
-            return -unit, unit * ((1 << self.bits) - 2)
-        largest = unit * min(self.zero, 127)
-        return -largest, largest
+    def scale_span(self) -> int:
+        """How many weights share a scale."""
+        return self.group_size if self.scales or self.float_scale else self.block_size
 
-    @cached_property
-    def group_order(self) -> list[int]:
-        """The groups, with those whose codes share words next to each other."""
-        return sorted(range(self.groups), key=lambda group: self._words_of(group)[0])
-
-    @cached_property
-    def word_order(self) -> list[Word]:
-        """Every word of a block, in the order in which the groups need them."""
-        return [*dict.fromkeys(word for g in self.group_order for word in self._words_of(g))]
-
-    def _words_of(self, group: int) -> list[Word]:
-        trace, count = _Probe(), self.group_size // 4
-        for index in range(group * count, (group + 1) * count):
-            self.codes(trace, index)
-        for reader in filter(None, (self.scales, self.minimums)):
-            reader(trace, group // 4)
-        return trace.words_read
+    @property
+    def value_range(self) -> tuple[float, float]:
+        if self.levels:
+            return min(self.levels), max(self.levels)
+        return -self.zero, (self.top_code or (1 << self.bits) - 1) - self.zero
 
     def blocks_in(self, columns: int) -> int:
         """The blocks in a row of this many weights; the last may be padded."""
         return -(-columns // self.block_size)
 
-    def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """The reference decoder: bytes (rows, bytes per row) to weights (rows, padded K)."""
-        blocks = _NumpyBlocks(np.ascontiguousarray(data).view(self.fields).reshape(-1))
-        codes = blocks.read(self.codes, self.block_size).astype(np.float32) - self.zero
-        scale = blocks.half("d")
+    @cached_property
+    def group_order(self) -> list[int]:
+        """The groups, with those whose codes share words next to each other."""
+        if self.float_scale:  # float sums must keep one order
+            return [*range(self.groups)]
+        return sorted(range(self.groups), key=lambda group: self._words_of(group)[0])
+
+    @cached_property
+    def word_order(self) -> list[Word]:
+        """Every element of every field: the numbers, then the rest as the groups need them."""
+        names = self.fields.names or ()
+        numbers = [(name, 0) for name in names if not self.fields[name].shape]
+        needed = [word for group in self.group_order for word in self._words_of(group)]
+        every = [(name, i) for name in names for i in range(sum(self.fields[name].shape))]
+        return [*dict.fromkeys(numbers + needed + every)]
+
+    def signed_scales(self, block: Block, index: int) -> Any:
+        """Four groups' scales as the signed bytes of a word."""
+        assert self.scales
+        return (self.scales(block, index).view(np.int8) + self.scale_range[0]).view(np.uint32)
+
+    def weights(self, block: Block, index: int) -> list[Any]:
+        """Four columns as float32, by the same operations as ggml's, and so with its bits."""
+        group = 4 * index // self.group_size
+        scale = self.d(block) if self.d else 1.0
         if self.scales:
-            scale = scale * blocks.read(self.scales, self.groups).view(np.int8)[..., None]
-        weights = scale * codes.reshape(-1, self.groups, self.group_size)
+            scale = scale * _byte_as_float(self.signed_scales(block, group // 4), group % 4)
+        if self.float_scale:
+            scale = scale * self.float_scale(block, group)
+        codes = self.codes(block, index)
+        columns = [scale * self._value(block, codes >> 8 * byte & 255) for byte in range(4)]
+        if not self.dmin:
+            return columns
+        offset = self.dmin(block)
         if self.minimums:
-            weights -= blocks.half("dmin") * blocks.read(self.minimums, self.groups)[..., None]
-        return weights.reshape(len(data), data.shape[1] // self.block_bytes * self.block_size)
+            offset = offset * _byte_as_float(self.minimums(block, group // 4), group % 4)
+        return [column - offset for column in columns]
+
+    def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The plain NumPy decoder: bytes (rows, bytes per row) to weights (rows, padded K)."""
+        records = data.copy().view(self.fields).reshape(-1)
+        for name, width in self.streams.items():
+            records[name] = deal(records[name], width)
+        block = NumpyBlocks(records)
+        columns = [c for index in range(self.block_size // 4) for c in self.weights(block, index)]
+        width = data.shape[1] // self.block_bytes * self.block_size
+        return np.stack(columns, axis=1).reshape(len(data), width)
+
+    def _value(self, block: Block, code: Any) -> Any:
+        if self.levels:
+            return block.take(np.array(self.levels, np.float32), code)
+        if self.small_float:
+            return self.small_float(block, code)
+        return (code.view(np.int32) - self.zero).astype(np.float32)
+
+    def _words_of(self, group: int) -> list[Word]:
+        block, count = NumpyBlocks(np.zeros(1, self.fields)), self.group_size // 4
+        for index in range(group * count, (group + 1) * count):
+            self.codes(block, index)
+        for reader, index in (
+            (self.scales, group // 4),
+            (self.minimums, group // 4),
+            (self.float_scale, group),
+        ):
+            if reader:
+                reader(block, index)
+        return block.reads
 
 
-def write_words(reader: Reader, index: int, value: Any) -> Iterator[tuple[Word, Any]]:
-    """The reverse of a reader: the bits to set in a block's words so that it gives `value`.
-
-    A reader only moves and flips bits, so setting one at a time shows where each goes. An encoder
-    therefore can't disagree with its decoder.
-    """
-    probe = _Probe()
-    blank = reader(probe, index)
-    for word in dict.fromkeys(probe.words_read):
-        masks: dict[int, int] = defaultdict(int)
-        for bit in range(32):
-            if moved := reader(_Probe({word: 1 << bit}), index) ^ blank:
-                masks[bit + 1 - moved.bit_length()] |= moved
-        for shift, mask in masks.items():
-            bits = (value ^ blank) & mask
-            yield word, bits << shift if shift > 0 else bits >> -shift
-
-
-class _Probe:
-    """A block that is zero but for some words, and that lists the words read from it."""
-
-    def __init__(self, words: dict[Word, int] | None = None) -> None:
-        self._words = words or {}
-        self.words_read: list[Word] = []
-
-    def word(self, field: str, index: int) -> int:
-        self.words_read.append((field, index))
-        return self._words.get((field, index), 0)
-
-
-@dataclass
-class _NumpyBlocks:
-    records: NDArray[np.void]
-
-    def word(self, field: str, index: int) -> NDArray[np.uint32]:
-        return self.records[field][:, index]
-
-    def half(self, field: str) -> NDArray[np.float32]:
-        return self.records[field].astype(np.float32).reshape(-1, 1, 1)
-
-    def read(self, reader: Reader, count: int) -> NDArray[np.uint8]:
-        words = [reader(self, index) for index in range(count // 4)]
-        return np.stack(words, axis=1).view(np.uint8)
+def _byte_as_float(word: Any, place: int) -> Any:
+    return (word.view(np.int32) << 24 - 8 * place >> 24).astype(np.float32)

@@ -1,21 +1,24 @@
 """Panels: the form in which weights are multiplied.
 
-A panel holds the blocks of 16 rows in exactly their GGUF size. Each float16 or 32-bit word of a
+A panel holds the blocks of 16 rows in exactly their GGUF size. Each number or 32-bit word of a
 block is followed by the same one of the other 15 rows, so a vector load gives one row to each
 lane and no kernel sums across lanes. The words come in the order in which they are needed, which
 lets the processor prefetch them. The form is the same on every processor.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .blocks import Word, deal
 from .layout import Layout
 
 PANEL_ROWS = 16
 _CACHE_LINE = 64
+_HOMES = {1: "bytes", 2: "halves", 4: "words"}  # the parts of a panel's record, by element size
 
 
 class PanelRows(NamedTuple):
@@ -48,44 +51,54 @@ def pack(layout: Layout, data: NDArray[np.uint8], panels: NDArray[np.void]) -> N
     blocks = np.ascontiguousarray(data).view(layout.fields)
     blocks = blocks.reshape(len(panels), PANEL_ROWS, panels.shape[1])
     for name, (home, places) in _homes(layout).items():
-        panels[home][:, :, places] = np.moveaxis(blocks[name], 1, -1)
+        values = blocks[name].view(panels.dtype[home].base)
+        if name in layout.streams:
+            values = deal(values, layout.streams[name])
+        panels[home][:, :, places] = np.moveaxis(values, 1, -1)
 
 
 def unpack(layout: Layout, panels: NDArray[np.void], rows: NDArray[np.intp]) -> NDArray[np.uint8]:
     """The GGUF bytes of some rows."""
     blocks = np.empty((len(rows), panels.shape[1]), layout.fields)
     panel, lane = np.divmod(rows, PANEL_ROWS)
-    gathered = {home: panels[home][panel, ..., lane] for home in ("halves", "words")}
+    gathered = {home: panels[home][panel, ..., lane] for home in _HOMES.values()}
     for name, (home, places) in _homes(layout).items():
-        blocks[name] = gathered[home][:, :, places]
+        values = gathered[home][:, :, places]
+        if name in layout.streams:
+            values = deal(values, layout.streams[name], undo=True)
+        blocks[name] = values.view(layout.fields[name].base)
     return blocks.view(np.uint8)
 
 
 def offset_in_block(layout: Layout, field: str, index: int = 0) -> int:
-    """Where the 16 values of a float16 field, or of one word of another, start. In bytes."""
-    halves = _half_fields(layout)
-    if field in halves:
-        return 2 * PANEL_ROWS * halves.index(field)
-    return PANEL_ROWS * (2 * len(halves) + 4 * layout.word_order.index((field, index)))
+    """Where the 16 rows' values of one element of a field start, in bytes."""
+    home, places = _homes(layout)[field]
+    parts: Any = _panel_record(layout).fields
+    place = places[index] if isinstance(places, list) else places
+    return int(parts[home][1] + place * PANEL_ROWS * layout.fields[field].base.itemsize)
 
 
-def _half_fields(layout: Layout) -> list[str]:
-    return [name for name in layout.fields.names or () if layout.fields[name] == np.float16]
+def _of_size(layout: Layout, size: int) -> list[Word]:
+    return [word for word in layout.word_order if layout.fields[word[0]].base.itemsize == size]
 
 
 @functools.cache
 def _panel_record(layout: Layout) -> np.dtype[np.void]:
-    halves, words = (len(_half_fields(layout)), PANEL_ROWS), (len(layout.word_order), PANEL_ROWS)
-    return np.dtype([("halves", "<f2", halves), ("words", "<u4", words)])
+    return np.dtype(
+        [
+            (home, f"<u{size}", (len(_of_size(layout, size)), PANEL_ROWS))
+            for size, home in _HOMES.items()
+        ]
+    )
 
 
 @functools.cache
 def _homes(layout: Layout) -> dict[str, tuple[str, Any]]:
-    """For each field of a GGUF block, the part of a panel's record that holds it, and where."""
-    homes: dict[str, tuple[str, Any]] = {}
+    """For each field of a block, the part of a panel's record that holds it, and the places."""
+    homes = {}
     for name in layout.fields.names or ():
-        if shape := layout.fields[name].shape:
-            homes[name] = "words", [layout.word_order.index((name, i)) for i in range(shape[0])]
-        else:
-            homes[name] = "halves", _half_fields(layout).index(name)
+        field = layout.fields[name]
+        neighbours = _of_size(layout, field.base.itemsize)
+        places = [neighbours.index((name, index)) for index in range(math.prod(field.shape))]
+        homes[name] = _HOMES[field.base.itemsize], places if field.shape else places[0]
     return homes

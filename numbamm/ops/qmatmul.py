@@ -76,8 +76,9 @@ def qmatmul(
     if not columns:
         result[...] = 0.0 * factor + (0.0 if bias is None else np.asarray(bias))
     elif result.size:
-        multiply = multiply_exact if exact else multiply_rounded
-        multiply(x, q._panel_rows(), padded_bias, factor, result)
+        weights = q._panel_rows()
+        multiply = multiply_exact if exact or weights.layout.small_float else multiply_rounded
+        multiply(x, weights, padded_bias, factor, result)
     if out is None or out is result:
         return result
     out[...] = result

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.quantize.encode import encode_panels
+from ..cpu.quantize.encode import encode_panels, encoder_for
 from ..formats.layout import Layout
 from ..formats.panels import empty_panels
 from ..formats.storage import Storage
@@ -47,7 +47,7 @@ def quantize(
     Raises
     ------
     ValueError
-        If a weight is NaN, infinite or too large for the format's float16 scale.
+        If a weight is NaN, infinite or too large for the format's scales.
 
     Examples
     --------
@@ -56,9 +56,11 @@ def quantize(
     QuantizedArray(shape=(8, 576), format='q4_k')
     """
     layout = find_layout("quantize", format)
+    if not layout.encodable:
+        raise ValueError(f"quantize: {layout.name} can be loaded and multiplied, but not made")
     for name, given, own in (
         ("bits", bits, layout.bits),
-        ("group_size", group_size, layout.group_size),
+        ("group_size", group_size, layout.scale_span),
     ):
         if given is not None and integer("quantize", name, given) != own:
             raise ValueError(f"quantize: {layout.name} has {name}={own}, got {given}")
@@ -93,7 +95,7 @@ def _priorities(
     padded[:, :columns] = values.reshape(matrices, columns)
     if not (np.isfinite(padded) & (padded >= 0)).all():
         raise ValueError("quantize: importance must be finite and not negative")
-    groups = padded.reshape(-1, layout.group_size)
+    groups = padded.reshape(-1, layout.scale_span)
     peaks = groups.max(axis=1, keepdims=True)
     with np.errstate(under="ignore"):
         shares = np.divide(groups, peaks, out=np.ones_like(groups), where=peaks > 0)
@@ -101,7 +103,7 @@ def _priorities(
 
 
 def _refuse(layout: Layout, matrix: NDArray[Any], shape: tuple[int, ...]) -> NoReturn:
-    lowest, highest = layout.limits
+    lowest, highest = encoder_for(layout).limits
     step = max(1, (1 << 20) // matrix.shape[1])
     for top in range(0, len(matrix), step):
         with np.errstate(invalid="ignore"):

@@ -1,14 +1,16 @@
-"""Rounding rows of x to int8, block by block, in the order in which tiles read them."""
+"""Rounding rows of x to int8, block by block, in the order in which tiles read them.
 
-import functools
-from typing import Annotated, Any, NamedTuple
+Rows go in tiles of `TILE_ROWS`, the last perhaps fewer. A tile's records are ordered by block and
+then by row, so a kernel reads one stream.
+"""
+
+from typing import Annotated, Any
 
 import numpy as np
 
 from ...formats.layout import Layout
 from ..kernel import Task, kernel
 from ..simd import (
-    ByteDot,
     Bytes,
     Pointer,
     Value,
@@ -17,6 +19,7 @@ from ..simd import (
     constant,
     isa,
     lane_max,
+    lane_sum,
     loop,
     maximum,
     minimum,
@@ -28,6 +31,7 @@ from ..simd import (
     when,
     where,
 )
+from .scheme import scheme_for
 
 TILE_ROWS = isa.quantized_tile_rows
 _RUN = 32  # values rounded at a time
@@ -35,32 +39,10 @@ _RUN = 32  # values rounded at a time
 _PEAK_EXPONENT = 40
 
 
-class Record(NamedTuple):
-    """One block of one row: a float32 scale, then the fields at these byte offsets.
-
-    Rows go in tiles of `TILE_ROWS`, the last perhaps fewer. A tile's records are ordered by block
-    and then by row, so a kernel reads one stream.
-    """
-
-    dot: ByteDot
-    starts: int  # a uint32 for each group, if the dot has a start
-    sums: int  # an int16 for each group, if the format has minimums; in the order 0 2 1 3
-    operands: int
-    size: int
-
-
-@functools.cache
-def record_for(layout: Layout) -> Record:
-    dot = isa.byte_dot(layout.bits, layout.zero, layout.group_size)
-    sums = 4 + 4 * layout.groups * dot.has_start
-    operands = sums + 2 * layout.groups * bool(layout.minimums)
-    return Record(dot, 4, sums, operands, operands + layout.block_size * dot.operands_per_word)
-
-
 @kernel
 def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
     """Records for contiguous rows of x, and for each row the factor that its results need."""
-    size, record_size = layout.block_size, record_for(layout).size
+    size, record_size = layout.block_size, scheme_for(layout).record_size
 
     @tile
     def round_row(row: Pointer, columns: Value, records: Pointer, stride: Value) -> Value:
@@ -125,7 +107,7 @@ def _row_scaling(peak_bits: Value) -> tuple[Value, Value]:
 
 
 def _round_block(layout: Layout, source: Pointer, multiplier: Value, out: Pointer) -> None:
-    record = record_for(layout)
+    scheme = scheme_for(layout)
 
     def run_at(index: Value) -> Value:
         return ((source + index * _RUN).load(_RUN) * multiplier).to(np.float32)
@@ -136,18 +118,23 @@ def _round_block(layout: Layout, source: Pointer, multiplier: Value, out: Pointe
     peak = lane_max(peaks.value).view(np.float32)
     out.cast(np.float32)[0] = peak / 127
     inverse = where(peak > 2.0**-100, 127 / peak, 0)
+    dot, block_sum = scheme.dot, Var(constant(0, np.int32))
     for run in loop(layout.block_size // _RUN):
         values = nearest_int(run_at(run) * inverse)
-        operands = record.dot.activations(values.to(np.int8))
-        ((out + record.operands).cast(np.uint32) + run * operands.lanes).store(operands)
-        for first in range(0, _RUN, layout.group_size):
+        operands = dot.activations(values.to(np.int8))
+        ((out + scheme.operands).cast(np.uint32) + run * operands.lanes).store(operands)
+        for first in range(0, _RUN * bool(dot.offset), dot.span):
+            start = dot.start(*_half_sums(values[first : first + dot.span]))
+            (out + scheme.starts).cast(np.uint32)[(run * _RUN + first) // dot.span] = start
+        for first in range(0, _RUN * bool(layout.minimums), layout.group_size):
             group = (run * _RUN + first) // layout.group_size
-            front, back = _half_sums(values[first : first + layout.group_size])
-            if record.dot.has_start:
-                (out + record.starts).cast(np.uint32)[group] = record.dot.start(front, back)
-            if layout.minimums:
-                place = group & ~3 | (group & 1) << 1 | (group & 2) >> 1
-                (out + record.sums).cast(np.int16)[place] = front + back
+            place = group & ~3 | (group & 1) << 1 | (group & 2) >> 1
+            (out + scheme.sums).cast(np.int16)[place] = lane_sum(
+                values[first : first + layout.group_size]
+            )
+        block_sum.value += lane_sum(values)
+    if layout.dmin and not layout.minimums:
+        (out + scheme.sums).cast(np.float32)[0] = block_sum.value
 
 
 def _half_sums(values: Value) -> tuple[Value, Value]:

@@ -10,69 +10,80 @@ import numpy as np
 
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
-from ..simd import Pointer, Value, loop
+from ..simd import Pointer, Value, constant, isa, loop
 from ..strips import LANES, STRIPS, Strip
-from .activations import record_for
+from .scheme import scheme_for
 
 
 class Packed:
     def __init__(self, layout: Layout, block: Pointer, strip: Value | int) -> None:
-        self._layout, self._dot = layout, record_for(layout).dot
+        self._layout, self._scheme = layout, scheme_for(layout)
         self._strip = Strip(layout, block, strip)
+        self._decoded: tuple[int, list[Value]] = -1, []
 
     def operand(self, group: int, step: int) -> Value:
-        word, part = divmod(step, self._dot.operands_per_word)
-        codes = self._layout.codes(self._strip, group * self._layout.group_size // 4 + word)
-        return self._dot.weights(codes)[part]
+        dot, levels = self._scheme.dot, self._scheme.levels
+        word, part = divmod(group * self._scheme.steps + step, dot.operands_per_word)
+        if self._decoded[0] != word:
+            codes = self._layout.codes(self._strip, word).view(np.uint8)
+            if levels:
+                codes = isa.take((np.array(levels) + dot.offset).astype(np.uint8), codes)
+            else:
+                codes += (dot.offset - self._layout.zero) % 256
+            self._decoded = word, dot.weights(codes.view(np.uint32))
+        return self._decoded[1][part]
 
     def scale(self, group: int) -> Value:
-        assert self._layout.scales
-        return self._dot.scale(self._layout.scales(self._strip, group // 4), group % 4)
+        """A group's scale, in the form that the dot takes, or else the bits of a float32."""
+        if self._layout.float_scale:
+            return Value.view(self._layout.float_scale(self._strip, group), np.uint32)
+        return self._scheme.dot.scale(
+            self._layout.signed_scales(self._strip, group // 4), group % 4
+        )
 
     def minimums(self, pair: int) -> Value:
         """Two groups' minimums as int16, paired as the activations' sums are."""
         assert self._layout.minimums
-        return self._layout.minimums(self._strip, pair // 2) >> 8 * (pair % 2) & 0x00FF00FF
+        word: Value = self._layout.minimums(self._strip, pair // 2)
+        return word >> 8 * (pair % 2) & 0x00FF00FF
 
-    def half(self, field: str) -> Value:
-        return self._strip.half(field)
+    def d(self) -> Value:
+        d: Value = self._layout.d(self._strip) if self._layout.d else constant(1, np.float32, LANES)
+        return d * self._scheme.unit
+
+    def dmin(self) -> Value:
+        assert self._layout.dmin
+        dmin: Value = self._layout.dmin(self._strip)
+        return dmin
 
 
 class Expanded:
     """Each group's operands and scale, then the minimums, `d` and `dmin`; a line for each."""
 
-    def __init__(self, layout: Layout, block: Pointer, strip: Value | int) -> None:
-        self._layout, self._steps = layout, steps_per_group(layout)
-        self._group_lines = self._steps + bool(layout.scales)
+    def __init__(self, layout: Layout, block: Pointer, strip: int) -> None:
+        self._layout, self._scheme = layout, scheme_for(layout)
         self._first = block.cast(np.uint32) + strip * LANES
 
     def operand(self, group: Value | int, step: int) -> Value:
-        return self._line(group * self._group_lines + step).load(LANES)
+        line = group * _group_lines(self._layout) + step
+        return (self._first + line * PANEL_ROWS).load(LANES)
 
     def scale(self, group: Value | int) -> Value:
-        return self.operand(group, self._steps)
+        return self.operand(group, self._scheme.steps)
 
     def minimums(self, pair: int) -> Value:
         return self.operand(self._layout.groups, pair)
 
-    def half(self, field: str) -> Value:
-        return self.minimums(minimum_pairs(self._layout) + (field == "dmin")).view(np.float32)
+    def d(self) -> Value:
+        return self.minimums(self._scheme.minimum_pairs).view(np.float32)
 
-    def _line(self, index: Value | int) -> Pointer:
-        return self._first + index * PANEL_ROWS
-
-
-def steps_per_group(layout: Layout) -> int:
-    return layout.group_size // 4 * record_for(layout).dot.operands_per_word
-
-
-def minimum_pairs(layout: Layout) -> int:
-    return layout.groups // 2 if layout.minimums else 0
+    def dmin(self) -> Value:
+        return self.minimums(self._scheme.minimum_pairs + 1).view(np.float32)
 
 
 def expanded_block_bytes(layout: Layout) -> int:
-    group_lines = steps_per_group(layout) + bool(layout.scales)
-    return 64 * (layout.groups * group_lines + minimum_pairs(layout) + 1 + bool(layout.minimums))
+    last_lines = scheme_for(layout).minimum_pairs + 1 + bool(layout.dmin)
+    return 4 * PANEL_ROWS * (layout.groups * _group_lines(layout) + last_lines)
 
 
 def expand_block(layout: Layout, block: Pointer, out: Pointer) -> None:
@@ -82,12 +93,17 @@ def expand_block(layout: Layout, block: Pointer, out: Pointer) -> None:
             (first + line * PANEL_ROWS).store(vector.view(np.uint32))
 
 
+def _group_lines(layout: Layout) -> int:
+    return scheme_for(layout).steps + bool(layout.scales or layout.float_scale)
+
+
 def _lines(layout: Layout, packed: Packed) -> Iterator[Value]:
+    scheme = scheme_for(layout)
     for group in range(layout.groups):
-        yield from (packed.operand(group, step) for step in range(steps_per_group(layout)))
-        if layout.scales:
+        yield from (packed.operand(group, step) for step in range(scheme.steps))
+        if layout.scales or layout.float_scale:
             yield packed.scale(group)
-    yield from map(packed.minimums, range(minimum_pairs(layout)))
-    yield packed.half("d")
-    if layout.minimums:
-        yield packed.half("dmin")
+    yield from map(packed.minimums, range(scheme.minimum_pairs))
+    yield packed.d()
+    if layout.dmin:
+        yield packed.dmin()

@@ -18,9 +18,10 @@ from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel
 from ..simd import Bytes, Doubles, Pointer, Value, Var, cases, constant, loop, minimum, tile
 from ..strips import panel_block_bytes
-from .activations import TILE_ROWS, record_for, round_rows
+from .activations import TILE_ROWS, round_rows
 from .operands import expand_block, expanded_block_bytes
 from .results import store_results
+from .scheme import scheme_for
 from .tiles import STREAMS, add_expanded, add_packed
 
 _PACKED_COLUMNS = 128
@@ -39,7 +40,7 @@ def multiply_rounded(
 ) -> None:
     layout, panels, skipped, width, columns = weights
     rows, (count, blocks) = x.size // columns, panels.shape
-    work = np.empty(rows * (8 + blocks * record_for(layout).size), np.uint8)
+    work = np.empty(rows * (8 + blocks * scheme_for(layout).record_size), np.uint8)
     step = -(-_ROUNDED_PER_TASK // columns)
     round_rows(layout, x.dtype).run(-(-rows // step), x, work, rows, columns, step)
     tasks, parts, row_step = _share_out(rows, count, columns, pool.thread_count())
@@ -85,7 +86,7 @@ def _clear(totals: Pointer, rows: Value) -> None:
 
 def _few_rows(layout: Layout, most_rows: int) -> Callable[..., None]:
     """A tile of rows times some blocks of every stream's panel."""
-    record_size, packed_size = record_for(layout).size, panel_block_bytes(layout)
+    record_size, packed_size = scheme_for(layout).record_size, panel_block_bytes(layout)
 
     @tile
     def few_rows(
@@ -112,7 +113,7 @@ def _few_rows(layout: Layout, most_rows: int) -> Callable[..., None]:
 
 def _many_rows(layout: Layout) -> Callable[..., Pointer]:
     """A tile of rows times some expanded blocks. It prefetches, and returns how far that got."""
-    record_size, expanded_size = record_for(layout).size, expanded_block_bytes(layout)
+    record_size, expanded_size = scheme_for(layout).record_size, expanded_block_bytes(layout)
     share = panel_block_bytes(layout) // (layout.groups * STREAMS)  # of each stream, for a group
 
     @tile
@@ -146,7 +147,7 @@ def _many_rows(layout: Layout) -> Callable[..., Pointer]:
 
 @kernel
 def _multiply(layout: Layout) -> Task:
-    record_size = record_for(layout).size
+    record_size = scheme_for(layout).record_size
     packed_size, expanded_size = panel_block_bytes(layout), expanded_block_bytes(layout)
     packed_chunk = -(-_PACKED_COLUMNS // layout.block_size)
     expanded_chunk = max(1, _EXPANDED_BYTES // expanded_size)

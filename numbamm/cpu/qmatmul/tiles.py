@@ -12,15 +12,15 @@ import numpy as np
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
 from ..simd import Pointer, Value, constant, isa, loop
-from ..strips import LANES, STRIPS
-from .activations import record_for
-from .operands import Expanded, Packed, minimum_pairs, steps_per_group
+from ..strips import LANES, STRIPS, panel_block_bytes
+from .operands import Expanded, Packed
+from .scheme import scheme_for
 
 # A core reads memory fastest from several far-apart places, a few lines from each in turn.
 STREAMS = 4
-_GROUPS_PER_TURN = 2
+_TURN_BYTES = 512
 
-Sums = list[Value]  # int32 vectors, by row of x and then by strip
+Sums = list[Value]  # by row of x, then by strip; int32, or float32 where the scales are floats
 
 
 def add_packed(
@@ -36,17 +36,22 @@ def add_packed(
     def strips_of(stream: Value | int) -> list[Packed]:
         return [Packed(layout, block_of(stream), strip) for strip in range(STRIPS)]
 
-    if layout.groups == rows == 1:  # few enough sums to hold all streams' at once
-        strips = [strip for stream in range(STREAMS) for strip in strips_of(stream)]
-        _add_block(layout, strips, x, _group_sums(layout, strips, 0, x, rows), totals)
+    scheme, spare = scheme_for(layout), spare.cast(_zero(layout).dtype)
+    if layout.groups == rows == 1:  # few enough sums to hold several streams' at once
+        together = STREAMS // (scheme.spans * scheme.dot.operands_per_word)
+        for first in range(0, STREAMS, together):
+            strips = [strip for n in range(first, first + together) for strip in strips_of(n)]
+            sums = _add_group(layout, strips, 0, x, rows)
+            _add_block(layout, strips, x, sums, totals + first * PANEL_ROWS)
         return
-    for first in range(0, layout.groups, _GROUPS_PER_TURN):
+    turn = max(1, round(_TURN_BYTES * layout.groups / panel_block_bytes(layout)))
+    for first in range(0, layout.groups, turn):
         for stream in loop(STREAMS):
             strips, place = strips_of(stream), stream * (rows * PANEL_ROWS)
-            sums = _load(spare + place, rows) if first else _zeros(rows)
-            for group in layout.group_order[first : first + _GROUPS_PER_TURN]:
-                sums = _plus(sums, _group_sums(layout, strips, group, x, rows))
-            if first + _GROUPS_PER_TURN < layout.groups:
+            sums = _load(spare + place, rows) if first else [_zero(layout)] * (rows * STRIPS)
+            for group in layout.group_order[first : first + turn]:
+                sums = [*map(isa.pin, _add_group(layout, strips, group, x, rows, sums.__getitem__))]
+            if first + turn < layout.groups:
                 _store(spare + place, sums)
             else:
                 _add_block(layout, strips, x, sums, totals + place)
@@ -65,30 +70,58 @@ def add_expanded(
     strips = [Expanded(layout, block, strip) for strip in range(STRIPS)]
     if layout.groups == 1:
         prefetch()
-        sums = _group_sums(layout, strips, 0, x, rows)
-    else:
-        _store(spare, _zeros(rows))
-        for group in loop(layout.groups):
-            prefetch()
-            new = _group_sums(layout, strips, group, x, rows)
-            _store(spare, [a + b for a, b in zip(_load(spare, rows), new, strict=True)])
-        sums = _load(spare, rows)
-    _add_block(layout, strips, x, sums, totals)
+        _add_block(layout, strips, x, _add_group(layout, strips, 0, x, rows), totals)
+        return
+    spare = spare.cast(_zero(layout).dtype)
+    _store(spare, [_zero(layout)] * (rows * STRIPS))
+    for group in loop(layout.groups):
+        prefetch()
+        _store(
+            spare,
+            _add_group(
+                layout, strips, group, x, rows, lambda cell: (spare + cell * LANES).load(LANES)
+            ),
+        )
+    _add_block(layout, strips, x, _load(spare, rows), totals)
 
 
-def _group_sums(
-    layout: Layout, strips: Sequence[Any], group: Value | int, x: Pointer, rows: int
+def _add_group(
+    layout: Layout,
+    strips: Sequence[Any],
+    group: Value | int,
+    x: Pointer,
+    rows: int,
+    so_far: Callable[[int], Value] | None = None,
 ) -> Sums:
-    """The dot products of one group's codes with each row, times the group's scale."""
-    record, steps = record_for(layout), steps_per_group(layout)
-    dot, zero = record.dot, constant(0, np.uint32, LANES)
-    records = [x + row * record.size for row in range(rows)]
-    starts = [_word(row + record.starts, group) if dot.has_start else zero for row in records]
-    partials = [[start] * len(strips) for start in starts]
-    for step in range(steps):
+    """The sums so far plus one group's dot products with each row, times the group's scale."""
+    sums = _span_sums(layout, strips, group, 0, x, rows)
+    for span in range(1, scheme_for(layout).spans):
+        more = _span_sums(layout, strips, group, span, x, rows)
+        sums = [isa.pin(a + b) for a, b in zip(sums, more, strict=True)]
+    if so_far is None:
+        return sums
+    if not layout.float_scale:
+        return [so_far(cell) + value for cell, value in enumerate(sums)]
+    scales = [strip.scale(group).view(np.float32) for strip in strips] * rows
+    return [
+        isa.fma(value.to(np.float32), scales[cell], so_far(cell)) for cell, value in enumerate(sums)
+    ]
+
+
+def _span_sums(
+    layout: Layout, strips: Sequence[Any], group: Value | int, span: int, x: Pointer, rows: int
+) -> Sums:
+    scheme = scheme_for(layout)
+    dot, steps = scheme.dot, scheme.steps // scheme.spans
+    records = [x + row * scheme.record_size for row in range(rows)]
+    partials = []
+    for record in records:
+        start = _word(record + scheme.starts, group * scheme.spans + span)
+        partials.append([start if dot.offset else constant(0, np.uint32, LANES)] * len(strips))
+    for step in range(span * steps, (span + 1) * steps):
         weights: dict[int, Value] = {}
-        for row, partial in zip(records, partials, strict=True):
-            activations = _word(row + record.operands, group * steps + step)
+        for record, partial in zip(records, partials, strict=True):
+            activations = _word(record + scheme.operands, group * scheme.steps + step)
             for index, strip in enumerate(strips):
                 if index not in weights:  # decoded at the last moment, to spare registers
                     weights[index] = strip.operand(group, step)
@@ -100,29 +133,30 @@ def _group_sums(
 def _add_block(
     layout: Layout, strips: Sequence[Any], x: Pointer, sums: Sums, totals: Pointer
 ) -> None:
-    record, d = record_for(layout), [strip.half("d") for strip in strips]
-    for cell, integer in enumerate(sums):
-        row, index = x + cell // len(strips) * record.size, cell % len(strips)
-        value = integer.to(np.float32) * d[index]
+    scheme, d = scheme_for(layout), [strip.d() for strip in strips]
+    dmin = [strip.dmin() for strip in strips if layout.dmin]
+    for cell, block_sum in enumerate(sums):
+        record, index = x + cell // len(strips) * scheme.record_size, cell % len(strips)
+        value = block_sum.to(np.float32) * d[index]
         if layout.minimums:
             offset = constant(0, np.int32, LANES)
-            for pair in range(minimum_pairs(layout)):
-                offset += isa.pair_dot(strips[index].minimums(pair), _word(row + record.sums, pair))
-            value = isa.fma(-offset.to(np.float32), strips[index].half("dmin"), value)
+            for pair in range(scheme.minimum_pairs):
+                offset += isa.pair_dot(
+                    strips[index].minimums(pair), _word(record + scheme.sums, pair)
+                )
+            value = isa.fma(-offset.to(np.float32), dmin[index], value)
+        elif layout.dmin:
+            value = isa.fma(-_word(record + scheme.sums, 0).view(np.float32), dmin[index], value)
         total = totals + cell * LANES
-        total.store(isa.fma(value, _word(row, 0).view(np.float32), total.load(LANES)))
+        total.store(isa.fma(value, _word(record, 0).view(np.float32), total.load(LANES)))
 
 
 def _word(field: Pointer, index: Value | int) -> Value:
     return (field.cast(np.uint32) + index).load().splat(LANES)
 
 
-def _zeros(rows: int) -> Sums:
-    return [constant(0, np.int32, LANES)] * (rows * STRIPS)
-
-
-def _plus(sums: Sums, more: Sums) -> Sums:
-    return [isa.pin(a + b) for a, b in zip(sums, more, strict=True)]
+def _zero(layout: Layout) -> Value:
+    return constant(0, np.float32 if layout.float_scale else np.int32, LANES)
 
 
 def _load(source: Pointer, rows: int) -> Sums:

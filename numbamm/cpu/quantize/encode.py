@@ -11,15 +11,20 @@ from ..floats import DTYPE_CODES, read_floats, transpose_floats
 from ..kernel import Task, kernel
 from ..simd import Bytes, Floats, Int64s, Pointer, Value, Var, constant, inlined, loop, tile
 from ..strips import LANES, STRIPS, Strip, panel_block_bytes
-from .block import encode_strip
+from .block import Draft
+from .ggml import Encoder, ggml_encoder
 
 _TASK_WEIGHTS = 1 << 15
+
+
+def encoder_for(layout: Layout) -> Encoder:
+    return ggml_encoder(layout)
 
 
 def encode_panels(
     layout: Layout, weights: NDArray[Any], importance: NDArray[np.float32], panels: NDArray[np.void]
 ) -> bool:
-    """Encode a contiguous matrix; False if a weight is NaN or outside `layout.limits`.
+    """Encode a contiguous matrix; False if a weight is NaN or outside the encoder's limits.
 
     Each row of `importance`, padded to whole blocks, serves an equal run of the matrix's rows.
     """
@@ -56,7 +61,7 @@ def _gather(
 @kernel
 def _encode(layout: Layout) -> Task:
     size, block_bytes = layout.block_size, panel_block_bytes(layout)
-    cells, (lowest, highest) = PANEL_ROWS * size, layout.limits
+    cells, (encode_strip, (lowest, highest)) = PANEL_ROWS * size, encoder_for(layout)
     float32_code = DTYPE_CODES[np.dtype(np.float32)]
 
     @tile
@@ -71,9 +76,8 @@ def _encode(layout: Layout) -> Task:
     def encode(block: Pointer, weights: Pointer, importance: Pointer, work: Pointer) -> None:
         for strip in loop(STRIPS):
             lane = strip * LANES
-            encode_strip(
-                Strip(layout, block, strip), weights + lane, importance + lane, work + lane
-            )
+            places = weights + lane, importance + lane, work + lane
+            encode_strip(Draft(Strip(layout, block, strip), *places))
 
     def task(
         index: int,

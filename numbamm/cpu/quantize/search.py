@@ -1,5 +1,6 @@
 """Finding the step and the offset with which a group of weights has the least squared error."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,6 +26,12 @@ def nearest(value: Value, low: float, high: float) -> Value:
     return nearest_int(minimum(maximum(value, low), high)).to(np.float32)
 
 
+def value_range(layout: Layout) -> tuple[float, float]:
+    """The values that an encoder uses: fewer than the bits allow where ggml's kernels expect it."""
+    lowest, highest = layout.value_range
+    return max(lowest, -127), 1 if layout.name == "tq2_0" else highest
+
+
 class Best:
     """Lane by lane, the choice with the least error of those offered; the first among equals."""
 
@@ -42,22 +49,36 @@ class Best:
 
 
 class Group:
-    """Weights that share a step and an offset: `weight = step * code - offset`, codes centred."""
+    """Weights that share a step and an offset: `weight = step * value - offset`."""
 
-    def __init__(self, layout: Layout, weights: Pointer, importance: Pointer) -> None:
+    def __init__(self, layout: Layout, weights: Pointer, importance: Pointer, size: int) -> None:
         self._layout, self._weights, self._importance = layout, weights, importance
-        self._low, self._high = -layout.zero, (1 << layout.bits) - 1 - layout.zero
+        self._size, (self._low, self._high) = size, value_range(layout)
 
-    def columns(self, step: Value, offset: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """A loop over each column's place, weights plus `offset`, importance and codes."""
-        inverse = ratio(1, step)
-        for first in loop(self._layout.group_size, step=4):
-            for place in ((first + i) * PANEL_ROWS for i in range(4)):
+    def columns(
+        self, step: Value, offset: Value, *, as_codes: bool = False
+    ) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """A loop over each column's place, weights plus `offset`, importance and nearest values."""
+        inverse, unrolled = ratio(1, step), 1 if self._layout.levels else 4
+        for first in loop(self._size, step=unrolled):
+            for place in ((first + i) * PANEL_ROWS for i in range(unrolled)):
                 weight = (self._weights + place).load(LANES)
-                if self._layout.minimums:
+                if self._layout.dmin:
                     weight += offset
-                code = nearest(weight * inverse, self._low, self._high)
-                yield place, weight, (self._importance + place).load(LANES), code
+                value = self._nearest(weight * inverse, as_codes)
+                yield place, weight, (self._importance + place).load(LANES), value
+
+    def _nearest(self, scaled: Value, as_code: bool) -> Value:
+        levels = self._layout.levels
+        if not levels:
+            value = nearest(scaled, self._low, self._high)
+            return value + self._layout.zero if as_code else value
+        rising = sorted(set(levels))
+        answer = levels.index if as_code else float
+        chosen = filled(answer(rising[0]))
+        for below, above in itertools.pairwise(rising):
+            chosen = where(scaled >= (below + above) / 2, answer(above), chosen)
+        return chosen
 
     def error(self, step: Value, offset: Value) -> Value:
         total = Var(filled(0))
@@ -67,26 +88,38 @@ class Group:
         return total.value
 
     def plain(self) -> tuple[Value, Value]:
-        """The step and the offset at which the codes just span the weights."""
-        least, most = Var(filled(0)), Var(filled(0))
+        """The step and the offset at which the values just span the weights."""
+        least, most = Var(filled(0 if self._layout.minimums else np.inf)), Var(filled(-np.inf))
         for _, weight, _, _ in self.columns(filled(0), filled(0)):
             least.value, most.value = minimum(least.value, weight), maximum(most.value, weight)
-        if self._layout.minimums:
+        if self._layout.dmin:
             return (most.value - least.value) / self._high, -least.value
         peak = where(-least.value > most.value, least.value, most.value)
-        return peak / max(self._low, -127), filled(0)
+        if self._low == -self._high:
+            return abs(peak) / self._high, filled(0)
+        return peak / max(self._low, self._high, key=abs), filled(0)
 
     def fit(self) -> list[Value]:
-        """Try steps around the plain one, refit each to the codes that it gives, keep the best."""
+        """Try steps around the plain one, refit each to the values that it gives, keep the best."""
         step, offset = self.plain()
         best = Best(self.error(step, offset), step, offset)
-        span = self._high if self._layout.minimums else self._layout.zero
-        # From well inside the range of codes to one or two past it, which clips the peak.
-        below, above, trials = max(1.0, span / 4), min(2.0, span / 5), 24
-        for trial in loop(trials + 1):
-            reach = trial.to(np.float32) * ((below + above) / trials) + (span - below)
-            best.offer(*self._refit(step * (span / reach), offset))
-        for _ in loop(2):
+        # Place the peak from well inside the range of values to a level or two past it.
+        reach = (
+            max(-self._low, self._high) if not self._layout.levels else len(self._layout.levels) / 2
+        )
+        below, above, trials = (
+            reach / 4,
+            min(2.0, max(1.0, reach / 5)) * (1 + (self._size > 32)),
+            24,
+        )
+        mirrored = self._layout.levels and self._low != -self._high  # uneven: try both ways round
+        for trial in loop(trials * (2 if mirrored else 1)):
+            stretch = (trial % trials).to(np.float32) * ((below + above) / (trials - 1)) + (
+                reach - below
+            )
+            sign = where(trial < trials, constant(1, np.float32), -1)
+            best.offer(*self._refit(step * (sign * reach / stretch), offset))
+        for _ in loop(3):
             best.offer(*self._refit(*best.choice))
         return best.choice
 
@@ -101,16 +134,18 @@ class Group:
             error.value = isa.fma(miss * importance, miss, error.value)
             squares.value = isa.fma(weighted, code, squares.value)
             products.value = isa.fma(weighted, miss, products.value)
-            if self._layout.minimums:
+            if self._layout.dmin:
                 ones.value += importance
                 misses.value += miss * importance
                 codes.value += weighted
         shift = filled(0)
-        if self._layout.minimums:
+        if self._layout.dmin:
             determinant = ones.value * squares.value - codes.value * codes.value
             shift = ratio(squares.value * misses.value - codes.value * products.value, determinant)
             solvable = determinant > 1e-4 * ones.value * squares.value
-            shift = minimum(where(solvable, shift, 0), offset)  # an offset can't be negative
+            shift = where(solvable, shift, 0)
+        if self._layout.minimums:  # they can't be negative
+            shift = minimum(shift, offset)
         remaining = products.value - shift * codes.value
         change = ratio(remaining, squares.value)
         gain = shift * (2 * misses.value - shift * ones.value) + change * remaining

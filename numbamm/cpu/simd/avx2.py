@@ -1,10 +1,13 @@
 """x86 with AVX2, FMA and F16C."""
 
+from typing import Any
+
 import numpy as np
 from llvmlite import ir
+from numpy.typing import NDArray
 
 from .portable import ByteDot, Portable
-from .values import Value, builder, call, constant, intrinsic
+from .values import Value, builder, call, constant, intrinsic, where
 
 
 def _pair_dot(a: Value, b: Value) -> Value:
@@ -12,17 +15,13 @@ def _pair_dot(a: Value, b: Value) -> Value:
 
 
 class _NarrowDot(ByteDot):
-    """vpmaddubsw, with a whole group summed in two int16 halves of each lane.
+    """vpmaddubsw, with a whole span summed in two int16 halves of each lane.
 
-    The halves may wrap on the way, but `start` centres the codes, so they end in range.
+    The halves may wrap on the way, but `start` centres the weights, so they end in range.
     """
 
-    def __init__(self, zero: int) -> None:
-        super().__init__(zero)
-        self.has_start = zero != 0
-
     def start(self, front: Value, back: Value) -> Value:
-        return ((front * -self.zero) & 0xFFFF | (back * -self.zero) << 16).view(np.uint32)
+        return ((front * -self.offset) & 0xFFFF | (back * -self.offset) << 16).view(np.uint32)
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
         operands = weights.view(np.uint8), activations.view(np.int8)
@@ -38,14 +37,13 @@ class _NarrowDot(ByteDot):
 
 
 class _WideDot(ByteDot):
-    """vpmaddwd on codes widened to int16, for those on which vpmaddubsw would saturate."""
+    """vpmaddwd on weights in the top bytes of int16, for those that would saturate vpmaddubsw."""
 
     operands_per_word = 2
-    has_start = False
+    unscaled_unit = 1 / 256
 
-    def weights(self, codes: Value) -> list[Value]:
-        pairs = (codes.view(np.uint8) - self.zero).view(np.int16)
-        return [(pairs << 8 >> 8).view(np.uint32), (pairs >> 8).view(np.uint32)]
+    def weights(self, words: Value) -> list[Value]:
+        return [(words.view(np.uint16) << 8).view(np.uint32), words & 0xFF00FF00]
 
     def activations(self, values: Value) -> Value:
         order = [word + byte for word in range(0, values.lanes, 4) for byte in (0, 2, 1, 3)]
@@ -54,6 +52,13 @@ class _WideDot(ByteDot):
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
         return total + _pair_dot(weights, activations).view(np.uint32)
 
+    def finish(self, total: Value, scale: Value | None) -> Value:
+        return (
+            total.view(np.int32)
+            if scale is None
+            else (total.view(np.int32) >> 8) * scale.view(np.int32)
+        )
+
 
 class Avx2(Portable):
     name = "avx2"
@@ -61,11 +66,28 @@ class Avx2(Portable):
     quantized_tile_rows = 4
     spins_per_microsecond = 40
 
-    def byte_dot(self, bits: int, zero: int, group_size: int) -> ByteDot:
-        top = (1 << bits) - 1
-        largest_half_sum = group_size // 2 * max(zero, top - zero) * 127
-        fits = max(2 * top * 127, largest_half_sum) < 1 << 15
-        return _NarrowDot(zero) if fits else _WideDot(zero)
+    def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
+        if 2 * (highest - lowest) * 127 < 1 << 15:
+            for span in group_size, 16, 8:
+                if span // 2 * max(-lowest, highest) * 127 < 1 << 15:
+                    return _NarrowDot(span, -lowest)
+        return _WideDot(group_size)
+
+    def take(self, table: NDArray[Any], indices: Value) -> Value:
+        if len(table) > 16:
+            return super().take(table, indices)
+        entries = np.resize(table, 16).tolist()
+        if table.itemsize == 1:
+            return call(
+                "llvm.x86.avx2.pshuf.b",
+                table.dtype,
+                32,
+                constant(entries * 2, table.dtype),
+                indices,
+            )
+        halves = [constant(half, table.dtype).view(np.int32) for half in (entries[:8], entries[8:])]
+        low, high = (call("llvm.x86.avx2.permd", np.int32, 8, half, indices) for half in halves)
+        return where(indices.view(np.int32) << 28 < 0, high, low).view(table.dtype)
 
     def pair_dot(self, a: Value, b: Value) -> Value:
         return _pair_dot(a, b)

@@ -3,40 +3,44 @@
 An instruction set subclasses `Portable` and replaces what it does better.
 """
 
-import numpy as np
+from typing import Any
 
-from .values import Value, constant, intrinsic, signed_byte, where
+import numpy as np
+from numpy.typing import NDArray
+
+from .values import Value, builder, constant, intrinsic, signed_byte, table_address, where
 
 
 class ByteDot:
-    """Sums of products of weight codes and int8 activations, four bytes to a 32-bit lane.
+    """Sums of products of small integer weights and int8 activations, four to a 32-bit lane.
 
-    A group's sum is `start`, then `add` for each operand in turn, then `finish`. It is exact.
+    A sum over `span` columns is `start`, then `add` for each operand in turn, then `finish`. It is
+    exact. Weights are given as bytes with `offset` added.
     """
 
     operands_per_word = 1
-    has_start = True
+    unscaled_unit = 1.0  # what `finish` counts in when it has no scale
 
-    def __init__(self, zero: int) -> None:
-        self.zero = zero
+    def __init__(self, span: int, offset: int = 0) -> None:
+        self.span, self.offset = span, offset
 
-    def weights(self, codes: Value) -> list[Value]:
-        """The uint32 operands that words of unsigned codes become."""
-        return [codes]
+    def weights(self, words: Value) -> list[Value]:
+        """The uint32 operands that words of four weights become."""
+        return [words]
 
     def activations(self, values: Value) -> Value:
         """A run of int8 activations in the form that `add` reads, one uint32 an operand."""
         return values.view(np.uint32)
 
     def start(self, front: Value, back: Value) -> Value:
-        """The uint32 that takes `zero` out of a group's sum.
+        """The uint32 that takes `offset` back out of a sum, if there is one.
 
         `front` and `back` are int32 sums of the first and the last two activations of each word.
         """
-        return ((front + back) * -self.zero).view(np.uint32)
+        return ((front + back) * -self.offset).view(np.uint32)
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
-        products = weights.view(np.uint8).to(np.int32) * activations.view(np.int8).to(np.int32)
+        products = weights.view(np.int8).to(np.int32) * activations.view(np.int8).to(np.int32)
         for byte in range(4):
             total += products[byte::4].view(np.uint32)
         return total
@@ -57,9 +61,18 @@ class Portable:
     quantized_tile_rows = 2  # rows of x that meet a panel at once
     spins_per_microsecond = 500  # of a loop around `relax`, roughly
 
-    def byte_dot(self, bits: int, zero: int, group_size: int) -> ByteDot:
-        """The best way to multiply groups of `bits`-bit codes, centred on `zero`."""
-        return ByteDot(zero)
+    def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
+        """The best way to multiply groups of weights that lie in this part of int8's range."""
+        return ByteDot(group_size)
+
+    def take(self, table: NDArray[Any], indices: Value) -> Value:
+        """Look each lane up in a table, whose entries are as wide as the lanes."""
+        emit, address = builder(), table_address(table)
+        entries = constant(0, table.dtype, indices.lanes).ir
+        for lane in range(indices.lanes):
+            entry = emit.load(emit.gep(address, [indices[lane].to(np.intp).ir]))
+            entries = emit.insert_element(entries, entry, constant(lane, np.int32).ir)
+        return Value(entries, table.dtype)
 
     def pair_dot(self, a: Value, b: Value) -> Value:
         """Multiply int16 lanes, and add each neighbouring pair into an int32 lane."""

@@ -1,5 +1,6 @@
 """Scalars and vectors whose operators emit LLVM IR while a tile is being compiled."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 Operand: TypeAlias = "Value | int | float"
 _Operator: TypeAlias = Callable[["Value", Operand], "Value"]
@@ -143,6 +144,8 @@ class Value:
             instruction = "sext" if old == "i" else "zext"
         return Value(getattr(builder(), instruction)(self.ir, target), dtype)
 
+    astype = to  # NumPy's name, for code that runs on arrays too
+
     def paired_with(self, other: Operand) -> tuple["Value", "Value"]:
         if not isinstance(other, Value):
             return self, constant(other, self.dtype, self.lanes)
@@ -166,6 +169,15 @@ def constant(numbers: float | Sequence[float], dtype: DTypeLike, lanes: int = 0)
     if lanes:
         return constant([numbers] * lanes, dtype)
     return Value(ir.Constant(ir_type(dtype), number(numbers)), dtype)
+
+
+def table_address(table: NDArray[Any]) -> ir.Value:
+    """The address of a constant copy of an array, saved with the kernel."""
+    module, content = builder().module, table.tobytes()
+    name = f"table.{hashlib.sha256(content).hexdigest()[:16]}"
+    if name not in module.globals:
+        cgutils.global_constant(module, name, cgutils.make_bytearray(content)).align = 64
+    return builder().bitcast(module.globals[name], ir_type(table.dtype).as_pointer())
 
 
 def shuffle(first: Value, second: Value, lanes: Sequence[int]) -> Value:
