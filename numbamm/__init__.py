@@ -5,6 +5,7 @@ from ._version import __version__
 from .formats.table import FORMATS
 from .io import load
 from .ops.array import QuantizedArray, dequantize
+from .ops.config import show_config
 from .ops.qmatmul import qmatmul
 from .ops.quantize import quantize
 from .ops.threads import get_num_threads, set_num_threads
@@ -20,4 +21,5 @@ __all__ = [
     "qmatmul",
     "quantize",
     "set_num_threads",
+    "show_config",
 ]

@@ -1,0 +1,158 @@
+"""Quantize a model's matrices, and print each format's size, error and speed beside NumPy."""
+
+import argparse
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from ..cpu.simd import isa
+from ..formats.table import FORMATS, find_layout
+from ..io import load
+from ..io.files import printable
+from ..ops.arguments import FLOAT_DTYPES
+from ..ops.array import QuantizedArray
+from ..ops.qmatmul import qmatmul
+from ..ops.quantize import quantize
+from ..ops.threads import get_num_threads
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
+_BATCHES = 1, 8, 64
+_MOST_WEIGHTS = 300_000_000  # NumPy's side takes four bytes for each
+_RANDOM_SHAPES = [
+    (576, 576),
+    (192, 576),
+    (192, 576),
+    (576, 576),
+    (1536, 576),
+    (1536, 576),
+    (576, 1536),
+] * 30
+
+Matrix = NDArray[np.float32]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help=f"a file, a folder or a hub id (default: {DEFAULT_MODEL})",
+    )
+    parser.add_argument(
+        "--format",
+        action="append",
+        dest="formats",
+        metavar="NAME",
+        help=f"a format to time, or 'all'; repeatable (default: {', '.join(_DEFAULT_FORMATS)})",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    formats = arguments.formats or _DEFAULT_FORMATS
+    if "all" in formats:
+        formats = [name for name, format in FORMATS.items() if format.can_quantize]
+    formats = [find_layout("--format", name).name for name in formats]
+    source, matrices = _matrices(arguments.model)
+    weights = sum(matrix.size for matrix in matrices)
+    print(f"{source}: {len(matrices)} matrices, {weights / 1e6:.1f} million weights")
+    print(f"{get_num_threads()} threads, {isa.name}. A format's first use compiles its kernels.")
+
+    rng = np.random.default_rng(0)
+    lengths = sorted({matrix.shape[1] for matrix in matrices})
+    inputs = {k: rng.standard_normal((max(_BATCHES), k), np.float32) for k in lengths}
+    baseline = _times(lambda x, matrix: x @ matrix.T, inputs, matrices)
+    table = [_row("float32", 4 * weights, weights, 0.0, baseline, baseline)]
+    with tqdm(total=weights * len(formats), unit=" weights", unit_scale=True, leave=False) as bar:
+        for name in formats:
+            bar.set_description(name)
+            packed = []
+            for matrix in matrices:
+                packed.append(quantize(matrix, name))
+                bar.update(matrix.size)
+            size, error = sum(q.nbytes for q in packed), _error(inputs, matrices, packed)
+            table.append(
+                _row(name, size, weights, error, _times(qmatmul, inputs, packed), baseline)
+            )
+
+    batches = "".join(f"{f'{rows} row' + 's' * (rows > 1):>21}" for rows in _BATCHES)
+    print(f"\n{'format':<8}{'MB':>9}{'bits':>7}{'error':>8}{batches}", *table, sep="\n")
+    print(
+        "\nTimes are for one product with every matrix, and speeds are multiples of NumPy's."
+        "\nBits are per weight, padding included. Error is the products' relative RMS error."
+    )
+
+
+def _matrices(model: str | None) -> tuple[str, list[Matrix]]:
+    try:
+        tensors = load(DEFAULT_MODEL if model is None else model)
+    except ConnectionError as error:
+        print(f"No network, so using seeded random weights: {printable(error)}", file=sys.stderr)
+        rng = np.random.default_rng(0)
+        return "Random weights", [0.1 * rng.standard_normal(s, np.float32) for s in _RANDOM_SHAPES]
+    source, matrices, room = printable(model or DEFAULT_MODEL), [], _MOST_WEIGHTS
+    for tensor in tensors.values():
+        if (
+            tensor.ndim == 2
+            and tensor.size
+            and (isinstance(tensor, QuantizedArray) or tensor.dtype in FLOAT_DTYPES)
+        ):
+            rows = room // tensor.shape[1]
+            if rows:
+                matrices.append(np.array(tensor[:rows], np.float32))
+                room -= matrices[-1].size
+            if rows < len(tensor):
+                source += " (its first part)"
+                break
+    if not matrices:
+        raise ValueError(f"{source} has no matrices of floats")
+    return source, matrices
+
+
+def _times(
+    multiply: Callable[[Matrix, Any], object], inputs: dict[int, Matrix], weights: Sequence[Any]
+) -> list[float]:
+    time.sleep(0.15)  # BLAS's idle workers spin for a while
+    return [
+        _best_time([functools.partial(multiply, inputs[w.shape[1]][:rows], w) for w in weights])
+        for rows in _BATCHES
+    ]
+
+
+def _best_time(calls: Iterable[Callable[[], object]]) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _error(
+    inputs: dict[int, Matrix], matrices: list[Matrix], packed: list[QuantizedArray]
+) -> float:
+    noise = signal = 0.0
+    for matrix, q in zip(matrices, packed, strict=True):
+        x = inputs[matrix.shape[1]][:8]
+        expected = (x @ matrix.T).astype(np.float64)
+        noise += np.square(qmatmul(x, q) - expected).sum()
+        signal += np.square(expected).sum()
+    return math.sqrt(noise / signal) if signal else 0.0
+
+
+def _row(
+    name: str, size: int, weights: int, error: float, times: list[float], baseline: list[float]
+) -> str:
+    speeds = "".join(
+        f"{1e3 * ours:11.1f} ms {theirs / ours:5.1f}x"
+        for ours, theirs in zip(times, baseline, strict=True)
+    )
+    return f"{name:<8}{size / 1e6:9.1f}{8 * size / weights:7.2f}{error:8.2%}{speeds}"

@@ -1,0 +1,46 @@
+"""What this installation is made of."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+from .._version import __version__
+from ..cpu import cache
+from ..cpu.simd import isa
+from ..cpu.target import CPU_NAME
+from .threads import get_num_threads
+
+_PACKAGES = "numba", "llvmlite", "numpy", "ml_dtypes"
+
+
+def show_config() -> None:
+    """Print the versions, the instruction set in use, the threads and the kernel cache.
+
+    Examples
+    --------
+    >>> import numbamm as nmm
+    >>> nmm.show_config()  # doctest: +ELLIPSIS
+    numbamm ...
+    instruction set ...
+    """
+    lines = {
+        "numbamm": __version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        **{name: metadata.version(name) for name in _PACKAGES},
+        "instruction set": f"{isa.name} (compiling for {CPU_NAME})",
+        "threads": get_num_threads(),
+        "kernel cache": _describe_cache(cache.folder()),
+        "gpu": "not supported",
+    }
+    for name, value in lines.items():
+        print(f"{name:<17}{value}")
+
+
+def _describe_cache(folder: Path | None) -> str:
+    if folder is None:
+        return "none: set NUMBAMM_CACHE_DIR"
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+        return f"{folder} (not writable, so new kernels are compiled in each process)"
+    return str(folder)
