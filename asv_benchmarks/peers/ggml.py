@@ -7,6 +7,7 @@ import platform
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ class _InitParams(ctypes.Structure):
 
 
 _P = c_void_p
+_Q8_0, _Q8_1, _Q8_K = 8, 9, 15
 _SILENCE = ctypes.CFUNCTYPE(None, c_int, c_char_p, _P)(lambda *_: None)
 _SIGNATURES = {
     "ggml_log_set": (None, _P, _P),
@@ -26,6 +28,9 @@ _SIGNATURES = {
     "ggml_mul_mat": (_P, _P, _P, _P),
     "ggml_new_graph": (_P, _P),
     "ggml_build_forward_expand": (None, _P, _P),
+    "ggml_type_name": (c_char_p, c_int),
+    "ggml_type_size": (c_size_t, c_int),
+    "ggml_blck_size": (c_int64, c_int),
     "ggml_row_size": (c_size_t, c_int, c_int64),
     "ggml_quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
     "ggml_backend_cpu_init": (_P,),
@@ -67,11 +72,38 @@ def quantize(
     """GGUF blocks of a contiguous matrix, on one thread."""
     ggml, (rows, columns) = _library(), weights.shape
     out = np.empty((rows, ggml.ggml_row_size(ggml_type, columns)), np.uint8)
+    if ggml_type in (_Q8_1, _Q8_K):  # ggml makes these only from activations
+        _convert("quantize_row_{}_ref", ggml_type, weights, out, weights.size)
+        return out
     weighting = None if importance is None else importance.ctypes.data
     ggml.ggml_quantize_chunk(
         ggml_type, weights.ctypes.data, out.ctypes.data, 0, rows, columns, weighting
     )
     return out
+
+
+def dequantize(blocks: NDArray[np.uint8], ggml_type: int) -> NDArray[np.float32]:
+    if ggml_type == _Q8_1:  # it has no decoder, but is q8_0 once its sums are cut out
+        without_sums = np.delete(blocks.reshape(-1, 36), [2, 3], axis=1)
+        return dequantize(np.ascontiguousarray(without_sums.reshape(len(blocks), -1)), _Q8_0)
+    ggml = _library()
+    columns = blocks.shape[1] // ggml.ggml_type_size(ggml_type) * ggml.ggml_blck_size(ggml_type)
+    out = np.empty((len(blocks), columns), np.float32)
+    _convert("dequantize_row_{}", ggml_type, blocks, out, out.size)
+    return out
+
+
+def round_trip(
+    weights: NDArray[np.float32], ggml_type: int, importance: NDArray[np.float32] | None = None
+) -> NDArray[np.float32]:
+    return dequantize(quantize(weights, ggml_type, importance), ggml_type)
+
+
+def _convert(
+    pattern: str, ggml_type: int, source: NDArray[Any], out: NDArray[Any], count: int
+) -> None:
+    function = getattr(_library(), pattern.format(_library().ggml_type_name(ggml_type).decode()))
+    function(_P(source.ctypes.data), _P(out.ctypes.data), c_int64(count))
 
 
 class Matmul:
