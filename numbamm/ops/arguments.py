@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from .dlpack import from_dlpack
+
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_DTYPES = frozenset(map(np.dtype, (np.float16, BFLOAT16, np.float32, np.float64)))
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
@@ -23,9 +25,13 @@ def as_array(call: str, name: str, value: Any) -> NDArray[Any]:
             f"{call}: {name} is a masked array, whose mask would be lost; fill it first"
         )
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
+        return from_dlpack(call, name, value)
     try:
         return np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        if hasattr(value, "__dlpack__"):  # torch, for one, offers bfloat16 only in this way
+            return from_dlpack(call, name, value)
+        raise TypeError(f"{call}: {name} can't be read as an array: {error}") from error
     except ValueError as error:
         raise ValueError(f"{call}: {name} is not an array: {error}") from None
 

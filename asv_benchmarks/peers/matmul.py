@@ -1,0 +1,109 @@
+"""`matmul` beside NumPy's OpenBLAS."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+
+import numbamm as nmm
+
+from .timing import memory_read_rate, print_table, race
+
+Array = NDArray[Any]
+SIZES = 256, 383, 512, 777, 1024, 1531, 2048, 4096
+FORMS = {"A B": (False, False), "A Bᵀ": (False, True), "Aᵀ B": (True, False), "Aᵀ Bᵀ": (True, True)}
+NARROW = np.float16, bfloat16, np.int8
+
+
+def operand(rows: int, columns: int, dtype: Any, transposed: bool = False) -> Array:
+    """Random, with every element finite and normal in every dtype."""
+    shape = (columns, rows) if transposed else (rows, columns)
+    codes = np.random.default_rng(rows + columns).integers(-127, 128, shape, np.int8)
+    values = codes if dtype is np.int8 else (codes * np.float32(1 / 128)).astype(dtype)
+    return values.T if transposed else values
+
+
+def ours(a: Array, b: Array) -> Callable[[], object]:
+    dtype = np.int32 if a.dtype == np.int8 else None
+    return lambda: nmm.matmul(a, b, dtype=dtype)
+
+
+def times(a: Array, b: Array) -> tuple[float, float]:
+    """Our time and OpenBLAS's, which gets float32 where it lacks the dtype."""
+    x, y = (each if each.itemsize >= 4 else each.astype(np.float32) for each in (a, b))
+    best = race({"ours": ours(a, b), "blas": lambda: np.matmul(x, y)}, seconds=0.05)
+    return best["ours"], best["blas"]
+
+
+def square(dtype: Any) -> Iterator[list[object]]:
+    ratios = []
+    for n in SIZES:
+        pairs = [times(*(operand(n, n, dtype, flip) for flip in form)) for form in FORMS.values()]
+        ratios += (row := [blas / mine for mine, blas in pairs])
+        rates = (f"{2e-9 * n**3 / seconds:.0f}" for seconds in pairs[0])
+        yield [n, *rates, *(f"{ratio:.2f}" for ratio in row)]
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
+
+
+def narrow() -> Iterator[list[object]]:
+    for n in 256, 777, 2048:
+        yield [n, *(_ratios(n, n, n, dtype) for dtype in NARROW)]
+
+
+def skinny() -> Iterator[list[object]]:
+    for rows in 2, 4, 8, 16:
+        yield [
+            rows,
+            *(_ratios(rows, 4096, 8192, dtype) for dtype in (np.float32, np.float64, *NARROW)),
+        ]
+
+
+def _ratios(rows: int, depth: int, columns: int, dtype: Any) -> str:
+    a = operand(rows, depth, dtype)
+    pairs = (times(a, operand(depth, columns, dtype, flip)) for flip in (False, True))
+    return ", ".join(f"{blas / mine:.2f}" for mine, blas in pairs)
+
+
+def one_row() -> Iterator[list[object]]:
+    limit = memory_read_rate()
+    for dtype in np.float16, bfloat16:
+        x, matrix = operand(1, 16384, dtype), np.tile(operand(128, 16384, dtype), (128, 1))
+        best = race({"x W": ours(x, matrix), "x Wᵀ": ours(x, matrix.T)})
+        rates = [matrix.nbytes / seconds for seconds in best.values()]
+        cells = (f"{rate / 1e9:.1f} ({rate / limit:.0%})" for rate in rates)
+        yield [np.dtype(dtype).name, f"{limit / 1e9:.1f}", *cells]
+
+
+def small() -> Iterator[list[object]]:
+    for dtype in np.float32, np.float64:
+        a, b = (operand(160_000, 16, dtype).reshape(-1, 16, 16) for _ in "ab")
+        mine, blas = times(a, b)
+        yield [
+            f"10,000 of 16 x 16, {a.dtype}",
+            f"{mine * 1e6:.0f}",
+            f"{blas * 1e6:.0f}",
+            f"{blas / mine:.2f}",
+        ]
+    a, b, calls = operand(8, 8, np.float32), operand(8, 8, np.float32), range(1000)
+    best = race(
+        {
+            "ours": lambda: [nmm.matmul(a, b) for _ in calls],
+            "blas": lambda: [np.matmul(a, b) for _ in calls],
+        }
+    )
+    mine, blas = (seconds / len(calls) for seconds in best.values())
+    yield ["one 8 x 8, float32", f"{mine * 1e6:.2f}", f"{blas * 1e6:.2f}", f"{blas / mine:.2f}"]
+
+
+def report() -> None:
+    print("A ratio is OpenBLAS's time over ours. A pair is for A B and for A Bᵀ.\n")
+    for dtype in np.float32, np.float64:
+        print_table([f"{np.dtype(dtype)}, size", "GFLOP/s", "OpenBLAS", *FORMS], square(dtype))
+    names = [np.dtype(dtype).name for dtype in NARROW]
+    print_table(["size", *names], narrow())
+    print_table(["rows, times 4096 x 8192", "float32", "float64", *names], skinny())
+    print_table(["1 row, times 512 MiB", "memory, GB/s", "x W", "x Wᵀ"], one_row())
+    print_table(["small", "µs", "NumPy, µs", "ratio"], small())

@@ -1,0 +1,162 @@
+"""Cutting a product into tasks that fit the caches and the scratch, and keep every thread busy."""
+
+import enum
+from typing import NamedTuple
+
+from ..pool import SCRATCH_BYTES
+from . import sizes
+from .arithmetic import Arithmetic
+from .packed import packed_row_bytes
+from .sizes import LINE
+
+
+class Path(enum.Enum):
+    PACKED = enum.auto()
+    DOTS = enum.auto()
+    SWEEPS = enum.auto()
+
+
+class Shape(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    def count(self, task: "Shape") -> int:
+        """The number of such tasks that cover this product."""
+        down, across = _parts(self.rows, task.rows), _parts(self.columns, task.columns)
+        return _parts(self.batch, task.batch) * down * across
+
+
+class Blocks(NamedTuple):
+    """A task's size, whose depth is that of one step, and the layout of its scratch."""
+
+    task: Shape
+    column_step: int
+    panel_stride: int
+    packed_a: int
+    packed_a_stride: int
+    sums: int
+    sums_stride: int
+
+
+def choose_blocks(
+    arithmetic: Arithmetic, path: Path, shape: Shape, holds_sums: bool, threads: int
+) -> Blocks:
+    """`holds_sums` says whether `out` has the dtype and the layout of sums."""
+    batch, rows, columns, depth = shape
+    work = batch * ((rows + sizes.PACKING_COST // 4) * columns * max(depth, 1) + 1000)
+    threads = max(min(threads, work // sizes.THREAD_WORK), 1)
+    task_batch = _parts(batch, 4 * sizes.TASKS_PER_THREAD * threads) if threads > 1 else batch
+    if path is Path.PACKED:
+        return _packed_blocks(arithmetic, shape, task_batch, holds_sums, threads)
+    return _skinny_blocks(arithmetic, path, shape, task_batch, holds_sums, threads)
+
+
+def _packed_blocks(
+    arithmetic: Arithmetic, shape: Shape, task_batch: int, holds_sums: bool, threads: int
+) -> Blocks:
+    size, width = arithmetic.word_bytes, sizes.TILE_VECTORS * arithmetic.lanes
+    words = _even_step(arithmetic.words(shape.depth), sizes.BLOCK_DEPTH[size], LINE // size)
+    panel_stride = _odd_lines(words * width * size)
+    most_step = min(sizes.B_BLOCK_BYTES // (words * width * size), 64) * width
+    packed_a, a_stride = most_step // width * panel_stride, packed_row_bytes(arithmetic)
+
+    room = SCRATCH_BYTES - packed_a
+    most_rows = (room if holds_sums else room // 3) // a_stride
+    if shape.columns <= most_step:
+        most_rows = min(most_rows, sizes.NARROW_BLOCK_ROWS)
+    rows = _even_step(shape.rows, most_rows, sizes.TILE_ROWS)
+    most_columns = (room // rows - a_stride - 2 * LINE) // size
+    columns = _even_step(
+        shape.columns, shape.columns + width if holds_sums else most_columns, width
+    )
+
+    task = Shape(task_batch, rows, columns, words * arithmetic.word_depth)
+    if threads > 1:
+        task = _shared(shape, task, width, threads)
+    return Blocks(
+        task=task,
+        column_step=_even_step(task.columns, most_step, width),
+        panel_stride=panel_stride,
+        packed_a=packed_a,
+        packed_a_stride=a_stride,
+        sums=packed_a + task.rows * a_stride,
+        sums_stride=0 if holds_sums else _odd_lines(task.columns * size),
+    )
+
+
+def _shared(shape: Shape, largest: Shape, width: int, threads: int) -> Shape:
+    """The task that ends soonest. Smaller ones share out more evenly, but each packs for itself."""
+
+    def time(task: Shape) -> float:
+        cost = task.rows * task.columns + sizes.PACKING_COST * (task.rows + task.columns)
+        return (_parts(shape.count(task), threads) + sizes.STRAGGLING) * cost
+
+    if largest.batch > 1:
+        return largest
+    least_down, least_across = (
+        _parts(shape.rows, largest.rows),
+        _parts(shape.columns, largest.columns),
+    )
+    tasks = []
+    for down in range(least_down, least_down + threads + 1):
+        rows = _round_up(_parts(shape.rows, down), sizes.TILE_ROWS)
+        bands = shape.batch * down
+        least_turns = _parts(bands * least_across, threads)
+        for turns in least_turns, least_turns + 1, 2 * least_turns + 2:
+            columns = _round_up(_parts(shape.columns, turns * threads // bands), width)
+            tasks.append(Shape(1, rows, columns, largest.depth))
+    return min(tasks, key=time)
+
+
+def _skinny_blocks(
+    arithmetic: Arithmetic,
+    path: Path,
+    shape: Shape,
+    task_batch: int,
+    holds_sums: bool,
+    threads: int,
+) -> Blocks:
+    size, width = arithmetic.word_bytes, sizes.WIDE_VECTORS * arithmetic.lanes
+    most_words = sizes.SKINNY_A_BYTES // (shape.rows * size)
+    words = _even_step(arithmetic.words(shape.depth), most_words, 4 * LINE // size)
+
+    # A sweep reads along B's rows, so narrow tasks would break up its streams.
+    share = threads * (sizes.TASKS_PER_THREAD if path is Path.DOTS and threads > 1 else 1)
+    parts = _parts(shape.columns, sizes.SKINNY_SUMS_BYTES // (shape.rows * size))
+    if shape.batch < share:
+        parts = _round_up(parts, _parts(share, shape.batch))
+    unit = width if path is Path.SWEEPS else sizes.DOT_COLUMNS
+    columns = _round_up(_parts(shape.columns, parts), unit)
+
+    a_stride = _odd_lines(words * size)
+    in_place = holds_sums and path is Path.SWEEPS and shape.depth <= 4 * sizes.SWEEP_DEPTH
+    return Blocks(
+        task=Shape(task_batch, shape.rows, columns, words * arithmetic.word_depth),
+        column_step=columns,
+        panel_stride=0,
+        packed_a=LINE,
+        packed_a_stride=a_stride,
+        sums=LINE + shape.rows * a_stride,
+        sums_stride=0 if in_place else _odd_lines(columns * size),
+    )
+
+
+def _parts(length: int, part: int) -> int:
+    return -(-length // part)
+
+
+def _round_up(length: int, unit: int) -> int:
+    return _parts(length, unit) * unit
+
+
+def _even_step(length: int, most: int, unit: int) -> int:
+    """A multiple of `unit`, up to `most`, that cuts a length into few and nearly equal parts."""
+    length = max(length, 1)
+    return _round_up(_parts(length, _parts(length, most - most % unit)), unit)
+
+
+def _odd_lines(size: int) -> int:
+    """A stride for rows of this size that spreads them over all of a cache's sets."""
+    return (_parts(size, LINE) | 1) * LINE

@@ -1,0 +1,159 @@
+"""From shapes, strides and dtypes to the words that steer the driver."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernel import Kernel
+from . import sizes
+from .arithmetic import Arithmetic, DType, Reader
+from .blocking import Path, Shape, choose_blocks
+from .driver import Loops, driver
+from .finish import Writer, finish
+from .packed import multiply_packed
+from .packing import pack
+from .skinny import multiply_dots, multiply_sweeps
+
+
+class View(NamedTuple):
+    """A stack of matrices without its memory. Strides are in bytes, and 0 where it is broadcast."""
+
+    dtype: DType
+    batch_strides: tuple[int, ...]
+    row_stride: int
+    column_stride: int
+
+    def transposed(self) -> "View":
+        return View(self.dtype, self.batch_strides, self.column_stride, self.row_stride)
+
+
+class Product(NamedTuple):
+    """Run it as `kernel.run(tasks, words, a, b, out, scale)`, with `b` first if `swapped`."""
+
+    kernel: Kernel
+    tasks: int
+    words: NDArray[np.int64]
+    swapped: bool
+
+
+class _Axis(NamedTuple):
+    length: int
+    a: int
+    b: int
+    out: int
+
+
+class _OperandRoutines(NamedTuple):
+    pack_rows: int
+    pack_panels: int
+    dots: int
+    sweeps: int
+
+
+def plan_product(
+    batch: tuple[int, ...],
+    rows: int,
+    columns: int,
+    depth: int,
+    a: View,
+    b: View,
+    out: View,
+    result: DType,
+    threads: int,
+) -> Product:
+    """Plan `out = a @ b`. `out` must not be empty, nor overlap itself or an operand."""
+    arithmetic, for_a, for_b, packed, finisher = _routines(a.dtype, b.dtype, result, out.dtype)
+    strides = a.batch_strides, b.batch_strides, out.batch_strides
+    axes = [_Axis(*axis) for axis in zip(batch, *strides, strict=True) if axis[0] > 1][::-1]
+
+    # Matrices that share B and follow each other in memory are more rows of one product.
+    while axes and axes[0].b == 0:
+        if rows == 1:
+            a, out = a._replace(row_stride=axes[0].a), out._replace(row_stride=axes[0].out)
+        if (axes[0].a, axes[0].out) != (rows * a.row_stride, rows * out.row_stride):
+            break
+        rows *= axes.pop(0).length
+
+    # The transposed product puts the short side first, or else makes `out`'s rows contiguous.
+    path = _choose_path(arithmetic, rows, columns, depth, b)
+    other = _choose_path(arithmetic, columns, rows, depth, a.transposed())
+    if Path.PACKED not in (path, other):
+        swapped = columns < rows
+    elif path is other:
+        swapped = abs(out.row_stride) < abs(out.column_stride) and rows > 1
+    else:
+        swapped = path is Path.PACKED
+    if swapped:
+        a, b, out = b.transposed(), a.transposed(), out.transposed()
+        path, rows, columns, for_a, for_b = other, columns, rows, for_b, for_a
+        axes = [axis._replace(a=axis.b, b=axis.a) for axis in axes]
+
+    shape = Shape(math.prod(axis.length for axis in axes), rows, columns, depth)
+    holds_sums = out.dtype == result == arithmetic.sum and out.column_stride == result.itemsize
+    blocks = choose_blocks(arithmetic, path, shape, holds_sums, threads)
+    pack_b, multiply, b_stride = {
+        Path.PACKED: (for_b.pack_panels, packed, blocks.panel_stride),
+        Path.DOTS: (0, for_b.dots, b.column_stride),
+        Path.SWEEPS: (0, for_b.sweeps, b.row_stride),
+    }[path]
+    loops = Loops(
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        batch=shape.batch,
+        batch_axes=len(axes),
+        a_row=a.row_stride,
+        a_depth=a.column_stride,
+        b_depth=b.row_stride,
+        b_column=b.column_stride,
+        out_row=out.row_stride,
+        out_column=out.column_stride,
+        task_rows=blocks.task.rows,
+        task_columns=blocks.task.columns,
+        task_batch=blocks.task.batch,
+        depth_step=blocks.task.depth,
+        column_step=blocks.column_step,
+        packed_a=blocks.packed_a,
+        packed_a_stride=blocks.packed_a_stride,
+        b_stride=b_stride,
+        sums=blocks.sums,
+        sums_stride=blocks.sums_stride,
+        sum_bytes=arithmetic.word_bytes,
+        pack_a=for_a.pack_rows,
+        pack_b=pack_b,
+        multiply=multiply,
+        finish=finisher,
+    )
+    words = np.array([*loops, *(word for axis in axes for word in axis)], np.int64)
+    return Product(driver(), shape.count(blocks.task), words, swapped)
+
+
+def _choose_path(arithmetic: Arithmetic, rows: int, columns: int, depth: int, b: View) -> Path:
+    if rows <= sizes.SKINNY_ROWS and depth:
+        # Adding up a dot product's lanes costs more than packing B would, unless it is long.
+        long = depth >= max(arithmetic.lanes, 4 * rows) * arithmetic.word_depth
+        if b.row_stride == b.dtype.itemsize and long:
+            return Path.DOTS
+        vectors = sizes.WIDE_VECTORS if rows <= sizes.WIDE_ROWS else sizes.TILE_VECTORS
+        if b.column_stride == b.dtype.itemsize and columns >= vectors * arithmetic.lanes:
+            return Path.SWEEPS
+    return Path.PACKED
+
+
+@functools.cache
+def _routines(
+    a: DType, b: DType, result: DType, out: DType
+) -> tuple[Arithmetic, _OperandRoutines, _OperandRoutines, int, int]:
+    """All that these dtypes can need, so that no new shape waits for the compiler."""
+    arithmetic = Arithmetic.choose(a, b, result)
+    for_a, for_b = (
+        _OperandRoutines(
+            pack(reader, False), pack(reader, True), multiply_dots(reader), multiply_sweeps(reader)
+        )
+        for reader in (Reader.choose(arithmetic, stored, result) for stored in (a, b))
+    )
+    finisher = finish(Writer(arithmetic, result, out))
+    return arithmetic, for_a, for_b, multiply_packed(arithmetic), finisher

@@ -1,0 +1,113 @@
+"""The register tile that the packed product and the sweep share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from ..simd import Pointer, Value, Var, address_of, loop, pointer_at, stack, when, where
+from .arithmetic import Arithmetic
+
+
+class Sums(NamedTuple):
+    """Rows of sums in memory. They are written and never read when `fresh` holds."""
+
+    start: Pointer  # to bytes
+    stride: Value
+    fresh: Value
+
+    def at(self, row: Value | int, column_bytes: Value | int = 0) -> "Sums":
+        return self._replace(start=self.start + self.stride * row + column_bytes)
+
+    def add(self, rows: list[list[Value]]) -> None:
+        """Add rows of adjacent vectors, or of single scalars."""
+        places = [
+            (self.at(row).start.cast(value.dtype) + index * value.lanes, Var(value))
+            for row, values in enumerate(rows)
+            for index, value in enumerate(values)
+        ]
+        with when(~self.fresh):
+            for place, total in places:
+                total.value += place.load(total.value.lanes)
+        for place, total in places:
+            place.store(total.value)
+
+
+def multiply_tile(
+    arithmetic: Arithmetic,
+    rows: int,
+    vectors: int,
+    a: Pointer,
+    a_stride: Value | int,
+    load_b: Callable[[Value, int], Value],
+    words: Value,
+    *,
+    unroll: int = 1,
+    each_turn: Callable[[], None] = lambda: None,
+) -> list[list[Value]]:
+    """Sums of packed rows of A times B, of which `load_b(word, index)` gives a vector."""
+    totals = [[Var(arithmetic.zeros()) for _ in range(vectors)] for _ in range(rows)]
+
+    def step(word: Value) -> None:
+        def load_a(row: int) -> Value:
+            scalar: Value = (a + a_stride * row).cast(arithmetic.sum)[word]
+            return scalar.splat(arithmetic.lanes)
+
+        add_products(arithmetic, totals, load_a, lambda index: load_b(word, index))
+
+    whole = words - words % unroll
+    for word in loop(whole, step=unroll):
+        each_turn()
+        for offset in range(unroll):
+            step(word + offset)
+    if unroll > 1:
+        for word in loop(words, start=whole):
+            step(word)
+    return [[total.value for total in row] for row in totals]
+
+
+def add_products(
+    arithmetic: Arithmetic,
+    totals: list[list[Var]],
+    load_a: Callable[[int], Value],
+    load_b: Callable[[int], Value],
+) -> None:
+    """One step of a tile. The shorter side is held in registers while the longer passes by."""
+    if len(totals) < len(totals[0]):
+        totals, load_a, load_b = [*map(list, zip(*totals, strict=True))], load_b, load_a
+    held = [load_b(index) for index in range(len(totals[0]))]
+    for index, row in enumerate(totals):
+        passing = load_a(index)
+        for total, other in zip(row, held, strict=True):
+            total.value = arithmetic.multiply_add(passing, other, total.value)
+
+
+def each_height(rows: Value, heights: range) -> Iterator[int]:
+    """Emit the loop's body for each height, to run only for the one that `rows` has."""
+    for height in heights:
+        with when(rows == height):
+            yield height
+
+
+@contextmanager
+def clipped(
+    arithmetic: Arithmetic,
+    sums: Sums,
+    *,
+    rows: Value,
+    most_rows: int,
+    columns: Value,
+    width: int,
+    skipped: Value | int = 0,
+) -> Iterator[Sums]:
+    """Where tiles `width` wide may write, when only `columns` after the first `skipped` count."""
+    spare, ragged = stack(arithmetic.sum, most_rows * width), columns < width
+    start = pointer_at(where(ragged, address_of(spare), address_of(sums.start)), np.uint8)
+    stride = where(ragged, width * arithmetic.word_bytes, sums.stride)
+    yield Sums(start, stride, sums.fresh | ragged)
+    with when(ragged):
+        for row in loop(rows):
+            for column in loop(columns):
+                value = spare[row * width + column + skipped]
+                sums.at(row, column * arithmetic.word_bytes).add([[value]])

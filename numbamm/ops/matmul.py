@@ -1,0 +1,235 @@
+"""The dense matrix product: NumPy's rules for shapes and dtypes, then a cached plan."""
+
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..cpu import dense, pool
+from .arguments import BFLOAT16, FLOAT_DTYPES, as_array, check_out, native, real_number
+from .array import QuantizedArray, Transposed
+from .qmatmul import qmatmul
+
+_DType: TypeAlias = np.dtype[Any]
+_Layout: TypeAlias = tuple[_DType, tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
+
+
+class _Plan(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: _DType
+    takes_scale: bool
+    product: dense.Product | None  # None if NumPy multiplies, or if `out` needs a stand-in
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike | Transposed,
+    /,
+    out: NDArray[Any] | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    scale: float | None = None,
+) -> Any:
+    """`scale * (a @ b)`, by the rules of `numpy.matmul`, and fast in every real dtype.
+
+    float16 and bfloat16 are summed in float32 and rounded once. Integers are exact, and wrap as
+    in NumPy. Operands are read where they lie, whatever their strides and byte order.
+
+    Parameters
+    ----------
+    a, b : array_like
+        Vectors, matrices, or stacks of matrices that broadcast. Anything that offers `__array__`,
+        the buffer protocol or DLPack is read without a copy. `b` may be `q.T` for a
+        `QuantizedArray`, which makes this `qmatmul(a, q)`.
+    out : ndarray, optional
+        Where to put the result. It may overlap `a` or `b`.
+    dtype : dtype, optional
+        The dtype of the result, to which the operands are cast; by default, their common dtype.
+        Ask for int32 to keep the whole of an int8 product.
+    scale : float, optional
+        Multiplies the sums before they are rounded to a float result.
+
+    Returns
+    -------
+    ndarray
+        `out` if it was given; a scalar for two vectors.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import numbamm as nmm
+    >>> x = np.full((2, 4096), 8, np.float16)
+    >>> nmm.matmul(x, x.T, scale=1 / 4096)  # the sums are too large for float16
+    array([[64., 64.],
+           [64., 64.]], dtype=float16)
+    >>> codes = np.full(1041, 127, np.int8)
+    >>> nmm.matmul(codes, codes, dtype=np.int32)
+    np.int32(16790289)
+    """
+    if dtype is not None:
+        dtype = _as_dtype(dtype)
+    if scale is not None:
+        scale = real_number("matmul", "scale", scale)
+    if type(a) is not np.ndarray:
+        a = as_array("matmul", "a", a)
+    if type(b) is not np.ndarray:
+        if isinstance(b, Transposed):
+            return _times_quantized(a, b.T, out, dtype, scale)
+        if isinstance(b, QuantizedArray):
+            raise TypeError("matmul: a QuantizedArray q has shape (N, K); write matmul(x, q.T)")
+        b = as_array("matmul", "b", b)
+
+    shape, result_dtype, takes_scale, product = _plan(
+        (a.dtype, a.shape, a.strides),
+        (b.dtype, b.shape, b.strides),
+        (out.dtype, out.shape, out.strides) if isinstance(out, np.ndarray) else None,
+        dtype,
+        pool.thread_count(),
+    )
+    if scale is not None and not takes_scale:
+        raise TypeError(
+            f"matmul: scale needs a float result, got {result_dtype}; pass dtype=np.float32"
+        )
+    if out is None:
+        if product is None:
+            return _with_numpy(a, b, result_dtype, scale)
+        result = np.empty(shape, result_dtype)
+    else:
+        check_out("matmul", out, shape)
+        if product is None or np.may_share_memory(out, a) or np.may_share_memory(out, b):
+            np.copyto(out, matmul(a, b, dtype=dtype, scale=scale), casting="unsafe")
+            return out
+        result = out
+
+    kernel, tasks, words, swapped = product
+    if swapped:
+        a, b = b, a
+    kernel.run(tasks, words, a, b, result, 1.0 if scale is None else scale)
+    return result if shape or out is not None else result[()]
+
+
+def _times_quantized(
+    x: NDArray[Any], q: QuantizedArray, out: Any, dtype: _DType | None, scale: float | None
+) -> Any:
+    if dtype is not None:
+        if dtype not in FLOAT_DTYPES:
+            raise TypeError(f"matmul: with q.T, dtype must be a float dtype, got {dtype}")
+        _check_cast("a", x.dtype, dtype)
+        x = x.astype(dtype, copy=False)
+    return qmatmul(x, q, out, scale=scale)
+
+
+def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | None) -> Any:
+    """For the dtypes that have no kernel, and for results with no elements."""
+    if dtype == BFLOAT16:  # NumPy has no such loop
+        return _with_numpy(a, b, np.dtype(np.float32), scale).astype(dtype)
+    result = np.matmul(a, b, dtype=dtype, casting="unsafe")
+    if scale is not None:
+        result *= scale
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(a: _Layout, b: _Layout, out: _Layout | None, dtype: _DType | None, threads: int) -> _Plan:
+    """All that follows from the layouts. Small products would take longer to plan than to run."""
+    (a_dtype, a_shape, _), (b_dtype, b_shape, _) = a, b
+    result = _result_dtype(a_dtype, b_dtype, dtype)
+    batch = _batch_shape(a_shape, b_shape)
+    rows, columns = a_shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
+    shape = *batch, *rows, *columns
+    if out is None:
+        out = result, shape, _contiguous_strides(shape, result.itemsize)
+    else:
+        _check_cast("the result", result, out[0])
+
+    product = None
+    has_kernel = result.kind != "b" and all(map(dense.is_supported, (a_dtype, b_dtype, result)))
+    writable = out[1] == shape and dense.is_supported(out[0]) and not _may_overlap_itself(out)
+    if has_kernel and writable and 0 not in shape:
+        views = (
+            _view(a, len(batch), has_rows=bool(rows), has_columns=True),
+            _view(b, len(batch), has_rows=True, has_columns=bool(columns)),
+            _view(out, len(batch), has_rows=bool(rows), has_columns=bool(columns)),
+        )
+        lengths = (*rows, 1)[0], (*columns, 1)[0], a_shape[-1]
+        product = dense.plan_product(batch, *lengths, *views, result, threads)
+    return _Plan(shape, result, result.kind not in "biu", product)
+
+
+def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    if not (a and b):
+        raise ValueError(f"matmul: a and b need at least one axis, got shapes {a} and {b}")
+    if a[-1] != (depth := b[-2:][0]):
+        raise ValueError(
+            f"matmul: shapes {a} and {b} don't match: a's rows have {a[-1]} elements "
+            f"and b's columns {depth}"
+        )
+    axes = max(len(a), len(b), 2) - 2
+    pairs = list(zip(*((1,) * (axes - len(s[:-2])) + s[:-2] for s in (a, b)), strict=True))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise ValueError(f"matmul: the leading axes of shapes {a} and {b} don't broadcast")
+    return tuple(y if x == 1 else x for x, y in pairs)
+
+
+def _view(layout: _Layout, batch_axes: int, *, has_rows: bool, has_columns: bool) -> dense.View:
+    dtype, shape, given = layout
+    strides = [stride if length > 1 else 0 for length, stride in zip(shape, given, strict=True)]
+    column_stride = strides.pop() if has_columns else 0
+    row_stride = strides.pop() if has_rows else 0
+    batch_strides = (0,) * (batch_axes - len(strides)) + tuple(strides)
+    return dense.View(dtype, batch_strides, row_stride, column_stride)
+
+
+def _contiguous_strides(shape: tuple[int, ...], stride: int) -> tuple[int, ...]:
+    strides = []
+    for length in reversed(shape):
+        strides.append(stride)
+        stride *= length
+    return tuple(reversed(strides))
+
+
+def _may_overlap_itself(layout: _Layout) -> bool:
+    dtype, shape, strides = layout
+    extent = dtype.itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and stride < extent:
+            return True
+        extent += stride * (length - 1)
+    return False
+
+
+def _as_dtype(dtype: Any) -> _DType:
+    try:
+        chosen: _DType = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise TypeError(f"matmul: dtype must be a NumPy dtype, got {dtype!r}") from None
+    return native(chosen)
+
+
+def _result_dtype(a: _DType, b: _DType, asked: _DType | None) -> _DType:
+    a, b = native(a), native(b)
+    for name, dtype in ("a", a), ("b", b), ("dtype", asked):
+        if dtype is not None and dtype.char not in "?bBhHiIlLqQefdgFDGO" and dtype != BFLOAT16:
+            raise TypeError(
+                f"matmul: {name} must be bool, integer, float, bfloat16 or complex, got {dtype}"
+            )
+    if asked is not None:
+        _check_cast("a", a, asked)
+        _check_cast("b", b, asked)
+        return asked
+    if BFLOAT16 in (a, b):
+        other = b if a == BFLOAT16 else a
+        fits = other == BFLOAT16 or other.itemsize == 1
+        return BFLOAT16 if fits else np.promote_types(other, np.float32)
+    return np.promote_types(a, b)
+
+
+def _check_cast(name: str, source: _DType, target: _DType) -> None:
+    """NumPy's `same_kind` rule, with bfloat16 as one more float."""
+    kinds = (np.float32 if native(dtype) == BFLOAT16 else dtype for dtype in (source, target))
+    if not np.can_cast(*kinds, casting="same_kind"):
+        raise TypeError(
+            f"matmul: can't cast {name} from {source} to {target}; "
+            "only casts within a kind, or to a wider kind, are made"
+        )
