@@ -64,7 +64,7 @@ def _packed_blocks(
 
     room = SCRATCH_BYTES - packed_a
     most_rows = (room if holds_sums else room // 3) // a_stride
-    if shape.columns <= most_step:
+    if shape.columns <= most_step and shape.rows > 4 * sizes.NARROW_BLOCK_ROWS:
         most_rows = min(most_rows, sizes.NARROW_BLOCK_ROWS)
     rows = _even_step(shape.rows, most_rows, sizes.TILE_ROWS)
     most_columns = (room // rows - a_stride - 2 * LINE) // size
@@ -119,7 +119,11 @@ def _skinny_blocks(
     threads: int,
 ) -> Blocks:
     size, width = arithmetic.word_bytes, sizes.WIDE_VECTORS * arithmetic.lanes
-    most_words = sizes.SKINNY_A_BYTES // (shape.rows * size)
+    most_words = (
+        sizes.SKINNY_A_BYTES // (shape.rows * size)
+        if path is Path.DOTS
+        else sizes.BLOCK_DEPTH[size]
+    )
     words = _even_step(arithmetic.words(shape.depth), most_words, 4 * LINE // size)
 
     # A sweep reads along B's rows, so narrow tasks would break up its streams.
@@ -130,8 +134,8 @@ def _skinny_blocks(
     unit = width if path is Path.SWEEPS else sizes.DOT_COLUMNS
     columns = _round_up(_parts(shape.columns, parts), unit)
 
-    a_stride = _odd_lines(words * size)
-    in_place = holds_sums and path is Path.SWEEPS and shape.depth <= 4 * sizes.SWEEP_DEPTH
+    a_stride = _odd_lines(words * size) if path is Path.DOTS else packed_row_bytes(arithmetic)
+    in_place = holds_sums and path is Path.SWEEPS and shape.depth <= 8 * sizes.BAND
     return Blocks(
         task=Shape(task_batch, shape.rows, columns, words * arithmetic.word_depth),
         column_step=columns,

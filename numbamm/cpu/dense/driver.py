@@ -36,14 +36,14 @@ class Loops(NamedTuple):
     column_step: int
     # Offsets into the scratch, and strides there.
     packed_a: int
-    packed_a_stride: int
+    a_stride: int  # between packed rows; or in A, if it is not packed
     b_stride: int  # between panels, at the start of the scratch; or in B, if it is not packed
     sums: int
     sums_stride: int  # 0 if the sums are kept in `out`
     sum_bytes: int
-    # Addresses of the routines.
+    # Addresses of the routines. An operand with no packer is read where it lies.
     pack_a: int
-    pack_b: int  # 0 if B is read where it lies
+    pack_b: int
     multiply: int
     finish: int
 
@@ -93,7 +93,7 @@ def driver() -> Task:
 def _block(
     loops: Loops, scratch: int, a: int, b: int, out: int, rows: int, columns: int, scale: int
 ) -> None:
-    packed_a, a_stride = scratch + loops.packed_a, loops.packed_a_stride
+    packed_a, a_stride = scratch + loops.packed_a, loops.a_stride
     in_place = loops.sums_stride == 0
     sums = out if in_place else scratch + loops.sums
     sums_stride = loops.out_row if in_place else loops.sums_stride
@@ -101,7 +101,9 @@ def _block(
         done = step * loops.depth_step
         depth = min(loops.depth_step, loops.depth - done)
         a_at = a + done * loops.a_depth
-        call(loops.pack_a, (a_at, loops.a_row, loops.a_depth, rows, depth, packed_a, a_stride))
+        if loops.pack_a:
+            call(loops.pack_a, (a_at, loops.a_row, loops.a_depth, rows, depth, packed_a, a_stride))
+            a_at = packed_a
         for part in range(_parts(columns, loops.column_step)):
             left = part * loops.column_step
             count = min(loops.column_step, columns - left)
@@ -111,7 +113,7 @@ def _block(
                 call(loops.pack_b, source + (scratch, loops.b_stride))  # noqa: RUF005
                 b_at = scratch
             sums_at = sums + left * loops.sum_bytes
-            operands = packed_a, a_stride, b_at, loops.b_stride, rows, count, depth
+            operands = a_at, a_stride, b_at, loops.b_stride, rows, count, depth
             call(loops.multiply, operands + (sums_at, sums_stride, int(done == 0)))  # noqa: RUF005
             if done + depth == loops.depth and (scale != _UNSCALED or not in_place):
                 target = out + left * loops.out_column, loops.out_row, loops.out_column

@@ -1,8 +1,6 @@
 """The general product: a packed block of A times a packed block of B."""
 
-import numpy as np
-
-from ..simd import Pointer, Value, Var, constant, loop, minimum, when
+from ..simd import Pointer, Value, loop, minimum, when
 from .arithmetic import Arithmetic
 from .routine import routine
 from .sizes import BLOCK_DEPTH, LINE, TILE_ROWS, TILE_VECTORS
@@ -21,7 +19,7 @@ def multiply_packed(
     arithmetic: Arithmetic,
     /,
     a: Pointer,
-    _a_stride: Value,  # known here, which frees the registers that would address the rows
+    a_stride: Value,
     b: Pointer,
     panel_stride: Value,
     rows: Value,
@@ -31,16 +29,13 @@ def multiply_packed(
     out_stride: Value,
     fresh: Value,
 ) -> None:
-    lanes, size, a_stride = arithmetic.lanes, arithmetic.word_bytes, packed_row_bytes(arithmetic)
+    lanes, size = arithmetic.lanes, arithmetic.word_bytes
     width, words = TILE_VECTORS * lanes, arithmetic.words(depth)
-    fetched = Var(constant(0, np.int64))
-
-    def fetch_next_rows() -> None:
-        (a + fetched.value).prefetch(2)
-        fetched.value += 3 * size
 
     def multiply(height: int, vectors: int, row: Value, column: Value) -> list[list[Value]]:
         panel = (b + column // width * panel_stride).cast(arithmetic.sum)
+        # Each of the first tiles in a row fetches one row of A for the tiles below.
+        wanted = a + (row + TILE_ROWS + minimum(column // width, TILE_ROWS - 1)) * a_stride
         return multiply_tile(
             arithmetic,
             height,
@@ -50,12 +45,11 @@ def multiply_packed(
             lambda word, index: (panel + word * width + index * lanes).load(lanes),
             words,
             unroll=_UNROLL if (height, vectors) == (TILE_ROWS, TILE_VECTORS) else 1,
-            each_turn=fetch_next_rows if height == TILE_ROWS else lambda: None,
+            fetch=wanted if height == TILE_ROWS else None,
         )
 
     for row in loop(rows, step=TILE_ROWS):
         tile_rows = minimum(rows - row, TILE_ROWS)
-        fetched.value = (row + TILE_ROWS) * a_stride
         for column in loop(columns, step=width):
             left = columns - column
             corner = Sums(out, out_stride, fresh != 0).at(row, column * size)

@@ -11,11 +11,12 @@ from ..kernel import Kernel
 from . import sizes
 from .arithmetic import Arithmetic, DType, Reader
 from .blocking import Path, Shape, choose_blocks
+from .dots import multiply_dots
 from .driver import Loops, driver
 from .finish import Writer, finish
 from .packed import multiply_packed
 from .packing import pack
-from .skinny import multiply_dots, multiply_sweeps
+from .sweeps import multiply_sweeps
 
 
 class View(NamedTuple):
@@ -99,6 +100,14 @@ def plan_product(
         Path.DOTS: (0, for_b.dots, b.column_stride),
         Path.SWEEPS: (0, for_b.sweeps, b.row_stride),
     }[path]
+    # Rows that are already words gain little from packing, unless they are read many times.
+    crowded = a.row_stride % sizes.CACHE_WAY == 0
+    reads_a = (
+        path is Path.PACKED
+        and a.dtype == arithmetic.factor == arithmetic.sum
+        and a.column_stride == a.dtype.itemsize
+        and blocks.task.columns <= sizes.UNPACKED_A_COLUMNS // (4 if crowded else 1)
+    )
     loops = Loops(
         rows=rows,
         columns=columns,
@@ -117,12 +126,12 @@ def plan_product(
         depth_step=blocks.task.depth,
         column_step=blocks.column_step,
         packed_a=blocks.packed_a,
-        packed_a_stride=blocks.packed_a_stride,
+        a_stride=a.row_stride if reads_a else blocks.packed_a_stride,
         b_stride=b_stride,
         sums=blocks.sums,
         sums_stride=blocks.sums_stride,
         sum_bytes=arithmetic.word_bytes,
-        pack_a=for_a.pack_rows,
+        pack_a=0 if reads_a else for_a.pack_rows,
         pack_b=pack_b,
         multiply=multiply,
         finish=finisher,

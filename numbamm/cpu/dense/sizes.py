@@ -3,26 +3,29 @@
 from ..simd import isa
 
 LINE = 64  # bytes in a cache line
+CACHE_WAY = 4096  # rows that lie a multiple of this apart compete for one set of the first cache
 
 # The packed product. A tile's sums fill the registers, its rows of A stay in the first cache,
 # a block of B stays in the second, and a block of A takes the rest of the thread's scratch.
 TILE_VECTORS = 2
 TILE_ROWS = (isa.registers - 4) // TILE_VECTORS
-BLOCK_DEPTH = {4: 384, 8: 256}  # by the size of a word
-B_BLOCK_BYTES = 288 << 10
+BLOCK_DEPTH = {4: 512, 8: 256}  # by the size of a word
+B_BLOCK_BYTES = 256 << 10
 NARROW_BLOCK_ROWS = 32 * TILE_ROWS  # with one block of B, A is read once: keep it near
+UNPACKED_A_COLUMNS = 512
 PACKING_COST = 12  # of a word, in multiply-adds
 TRANSPOSED_LINES = 128  # read side by side from an operand whose lines are adjacent
 
 # The skinny products, which read B where it lies.
 SKINNY_ROWS = 16
 SKINNY_A_BYTES = 64 << 10
-SKINNY_SUMS_BYTES = 64 << 10
+SKINNY_SUMS_BYTES = 256 << 10
 DOT_ROWS, DOT_COLUMNS = 3, 4
 WIDE_ROWS, WIDE_VECTORS = 3, 4  # so few rows leave registers for a wider tile
-WIDE_SWEEP_DEPTH, SWEEP_DEPTH = 8, 16  # rows of B that are read side by side
+WIDE_BAND, BAND = 6, 8  # rows of B that are read side by side; doubled for more rows of A
+FETCH_AHEAD = 256  # bytes
 
 # Threads.
 THREAD_WORK = 1 << 17  # multiply-adds that pay for a thread
 TASKS_PER_THREAD = 4  # where smaller tasks cost nothing
-STRAGGLING = 0.1  # the part of a task by which the last thread is expected to be late
+STRAGGLING = 0.02  # the part of a task by which the last thread is expected to be late

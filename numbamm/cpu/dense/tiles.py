@@ -44,9 +44,12 @@ def multiply_tile(
     words: Value,
     *,
     unroll: int = 1,
-    each_turn: Callable[[], None] = lambda: None,
+    fetch: Pointer | None = None,
 ) -> list[list[Value]]:
-    """Sums of packed rows of A times B, of which `load_b(word, index)` gives a vector."""
+    """Sums of rows of A times B, of which `load_b(word, index)` gives a vector.
+
+    As many words are fetched from `fetch` on the way.
+    """
     totals = [[Var(arithmetic.zeros()) for _ in range(vectors)] for _ in range(rows)]
 
     def step(word: Value) -> None:
@@ -58,7 +61,8 @@ def multiply_tile(
 
     whole = words - words % unroll
     for word in loop(whole, step=unroll):
-        each_turn()
+        if fetch is not None:
+            (fetch.cast(arithmetic.sum) + word).prefetch(2)
         for offset in range(unroll):
             step(word + offset)
     if unroll > 1:

@@ -1,0 +1,81 @@
+"""A few packed rows of A times contiguous columns of B, which are read once, where they lie."""
+
+import numpy as np
+
+from ..simd import Pointer, Value, Var, constant, loop, minimum, transpose, where
+from .arithmetic import Arithmetic, Reader
+from .routine import routine
+from .sizes import DOT_COLUMNS, DOT_ROWS, FETCH_AHEAD, LINE
+from .tiles import Sums, add_products, each_height
+
+
+@routine
+def multiply_dots(
+    reader: Reader,
+    /,
+    a: Pointer,
+    a_stride: Value,
+    b: Pointer,
+    column_stride: Value,
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    out: Pointer,
+    out_stride: Value,
+    fresh: Value,
+) -> None:
+    """B's columns must be at least a vector long.
+
+    Rows of `out` need room for whole tiles, and a vector before `a` must be readable.
+    """
+    arithmetic, size = reader.arithmetic, reader.stored.itemsize
+    step = arithmetic.lanes * arithmetic.word_depth
+    turn = step * min(max(LINE // (step * size), 1), 4)
+    whole, passes = depth - depth % turn, (rows + (DOT_ROWS - 1)) // DOT_ROWS
+    pace = (passes + (turn * size - 1)) // passes
+    fetched = Var(constant(0, np.int64))
+
+    def multiply(height: int, top: Pointer, lines: list[Pointer]) -> list[list[Value]]:
+        totals = [[Var(arithmetic.zeros()) for _ in lines] for _ in range(height)]
+
+        def add(place: Value, wanted: Value | None = None) -> None:
+            def words(factors: Value) -> Value:
+                kept = factors if wanted is None else where(wanted, factors, 0)
+                return kept.view(arithmetic.sum)
+
+            starts = [(top + a_stride * row).cast(arithmetic.factor) for row in range(height)]
+            add_products(
+                arithmetic,
+                totals,
+                lambda row: words((starts[row] + place).load(step)),
+                lambda index: words(reader.factors(lines[index] + place * size, step)),
+            )
+
+        for place in loop(whole, step=turn):
+            for line in lines:
+                (line + fetched.value).prefetch(2)
+            fetched.value += pace
+            for offset in range(0, turn, step):
+                add(place + offset)
+        for place in loop(depth, start=whole, step=step):  # the last vector overlaps its neighbour
+            start = minimum(place, depth - step)
+            add(start, constant(range(step), np.int16) >= (place - start).to(np.int16))
+        return [_lane_sums(arithmetic, [total.value for total in row]) for row in totals]
+
+    for column in loop(columns, step=DOT_COLUMNS):
+        lines = [b + minimum(column + i, columns - 1) * column_stride for i in range(DOT_COLUMNS)]
+        # One row keeps up with memory. More rows take longer, in which the next columns can come.
+        fetched.value = where(rows == 1, FETCH_AHEAD, column_stride * DOT_COLUMNS)
+        for row in loop(rows, step=DOT_ROWS):
+            sums = Sums(out, out_stride, fresh != 0).at(row, column * arithmetic.word_bytes)
+            for height in each_height(minimum(rows - row, DOT_ROWS), range(1, DOT_ROWS + 1)):
+                sums.add(multiply(height, a + row * a_stride, lines))
+
+
+def _lane_sums(arithmetic: Arithmetic, vectors: list[Value]) -> list[Value]:
+    """Each vector's sum, side by side in as few vectors as hold them."""
+    side = min(arithmetic.lanes, len(vectors))
+    while (lanes := vectors[0].lanes) > side:
+        vectors = [vector[: lanes // 2] + vector[lanes // 2 :] for vector in vectors]
+    squares = [transpose(vectors[i : i + side]) for i in range(0, len(vectors), side)]
+    return [sum(square[1:], square[0]) for square in squares]
