@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..formats.layout import Layout
-from ..formats.panels import PANEL_ROWS, field_offset
-from .simd import Pointer, Value, isa
+from ..formats.panels import PANEL_ROWS, offset_in_block
+from .simd import Pointer, Value, isa, signed_byte
 
 LANES = isa.vector_bytes // 4
 STRIPS = PANEL_ROWS // LANES
@@ -22,8 +22,8 @@ class Strip:
 
     def field(self, name: str, index: int = 0) -> Pointer:
         """Where the strip's values of a float16 field, or of one word of another field, lie."""
-        start = (self._block + field_offset(self.layout, name)).cast(self.layout.fields[name].base)
-        return start + (index * PANEL_ROWS + self._first_row)
+        start = self._block + offset_in_block(self.layout, name, index)
+        return start.cast(self.layout.fields[name].base) + self._first_row
 
     def word(self, field: str, index: int) -> Value:
         return self.field(field, index).load(LANES)
@@ -44,9 +44,3 @@ class Strip:
             return columns
         minimum = signed_byte(layout.minimums(self, four), place).to(np.float32)
         return [column - self.half("dmin") * minimum for column in columns]
-
-
-def signed_byte(word: Value, place: int) -> Value:
-    """One byte of each word, as int32."""
-    byte: Value = word.view(np.int32) << 24 - 8 * place >> 24
-    return byte

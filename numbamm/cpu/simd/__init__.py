@@ -1,7 +1,7 @@
 """The vector layer: tiles are Python functions on `Value`s that `@njit` kernels call."""
 
-from .bridge import JIT_OPTIONS, PointerType, inlined, tile
-from .control import Var, loop, when
+from .bridge import inlined, tile
+from .control import Var, cases, loop, when
 from .memory import (
     Bytes,
     Doubles,
@@ -26,22 +26,22 @@ from .values import (
     minimum,
     nearest_int,
     shuffle,
+    signed_byte,
     transpose,
     where,
 )
 
 __all__ = [
-    "JIT_OPTIONS",
     "ByteDot",
     "Bytes",
     "Doubles",
     "Floats",
     "Int64s",
     "Pointer",
-    "PointerType",
     "Value",
     "Var",
     "address_of",
+    "cases",
     "concatenate",
     "constant",
     "inlined",
@@ -56,6 +56,7 @@ __all__ = [
     "pointer_at",
     "register_dtype",
     "shuffle",
+    "signed_byte",
     "stack",
     "tile",
     "transpose",
