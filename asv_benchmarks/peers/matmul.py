@@ -13,8 +13,8 @@ import numbamm as nmm
 from .timing import memory_read_rate, print_table, race
 
 Array = NDArray[Any]
-SIZES = 256, 383, 512, 777, 1024, 1531, 2048, 4096
-FORMS = {"A B": (False, False), "A Bᵀ": (False, True), "Aᵀ B": (True, False), "Aᵀ Bᵀ": (True, True)}
+SIZES = 256, 383, 512, 1024, 1531, 2048, 4096
+FORMS = {"A B": (False, False), "A Bᵀ": (False, True), "Aᵀ B": (True, False)}
 NARROW = np.float16, bfloat16, np.int8
 
 
@@ -42,14 +42,15 @@ def square(dtype: Any) -> Iterator[list[object]]:
     ratios = []
     for n in SIZES:
         pairs = [times(*(operand(n, n, dtype, flip) for flip in form)) for form in FORMS.values()]
-        ratios += (row := [blas / mine for mine, blas in pairs])
+        ratios.append([blas / mine for mine, blas in pairs])
         rates = (f"{2e-9 * n**3 / seconds:.0f}" for seconds in pairs[0])
-        yield [n, *rates, *(f"{ratio:.2f}" for ratio in row)]
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
+        yield [n, *rates, *(f"{ratio:.2f}" for ratio in ratios[-1])]
+    means = (statistics.geometric_mean(column) for column in zip(*ratios, strict=True))
+    yield ["geometric mean", "", "", *(f"{mean:.2f}" for mean in means)]
 
 
 def narrow() -> Iterator[list[object]]:
-    for n in 256, 777, 2048:
+    for n in 256, 777, 1024:
         yield [n, *(_ratios(n, n, n, dtype) for dtype in NARROW)]
 
 

@@ -70,13 +70,13 @@ def from_dlpack(call: str, name: str, value: Any) -> NDArray[Any]:
         )
     export = _Relabelling(value)
     try:
-        array = np.from_dlpack(export)
+        array: NDArray[Any] = np.from_dlpack(export)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{call}: {name} can't be read through DLPack: {error}") from None
-    if export.relabelled is None:
-        return array
-    export.relabelled.code = _BFLOAT  # `array` keeps it alive; its producer may use it again
-    return array.view(ml_dtypes.bfloat16)
+    if export.relabelled is not None:
+        export.relabelled.code = _BFLOAT  # `array` keeps it alive; its producer may use it again
+        array = array.view(ml_dtypes.bfloat16)
+    return array
 
 
 def _tensor_in(capsule: Any) -> _Tensor | None:

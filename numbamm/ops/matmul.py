@@ -19,7 +19,7 @@ class _Plan(NamedTuple):
     shape: tuple[int, ...]
     dtype: _DType
     takes_scale: bool
-    product: dense.Product | None  # None if NumPy multiplies, or if `out` needs a stand-in
+    product: dense.Product | None  # None if it is empty or NumPy's, or if `out` needs a stand-in
 
 
 def matmul(
@@ -92,9 +92,9 @@ def matmul(
             f"matmul: scale needs a float result, got {result_dtype}; pass dtype=np.float32"
         )
     if out is None:
-        if product is None:
-            return _with_numpy(a, b, result_dtype, scale)
         result = np.empty(shape, result_dtype)
+        if product is None:
+            return _with_numpy(a, b, result_dtype, scale) if result.size else result
     else:
         check_out("matmul", out, shape)
         if product is None or np.may_share_memory(out, a) or np.may_share_memory(out, b):
@@ -121,7 +121,7 @@ def _times_quantized(
 
 
 def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | None) -> Any:
-    """For the dtypes that have no kernel, and for results with no elements."""
+    """For the dtypes that have no kernel."""
     if dtype == BFLOAT16:  # NumPy has no such loop
         return _with_numpy(a, b, np.dtype(np.float32), scale).astype(dtype)
     result = np.matmul(a, b, dtype=dtype, casting="unsafe")
@@ -227,8 +227,8 @@ def _result_dtype(a: _DType, b: _DType, asked: _DType | None) -> _DType:
 
 def _check_cast(name: str, source: _DType, target: _DType) -> None:
     """NumPy's `same_kind` rule, with bfloat16 as one more float."""
-    kinds = (np.float32 if native(dtype) == BFLOAT16 else dtype for dtype in (source, target))
-    if not np.can_cast(*kinds, casting="same_kind"):
+    old, new = (np.float32 if native(dtype) == BFLOAT16 else dtype for dtype in (source, target))
+    if not np.can_cast(old, new, casting="same_kind"):
         raise TypeError(
             f"matmul: can't cast {name} from {source} to {target}; "
             "only casts within a kind, or to a wider kind, are made"

@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import numbamm as nmm
+from numbamm.cpu import compiler
 
 FLOATS = [np.float32, np.float64, np.float16, bfloat16]
 MAIN = [*FLOATS, np.int8]
@@ -86,7 +89,7 @@ def test_random_shapes_and_strides(rng, dtype):
 @pytest.mark.parametrize("dtype", MAIN)
 @pytest.mark.parametrize(
     "shape",
-    [(3100, 400, 420), (900, 40, 3000), (1, 40001, 40), (16, 2051, 2100), (2, 70, 33001)],
+    [(3100, 400, 420), (900, 40, 3000), (1, 70001, 40), (16, 4099, 600), (2, 70, 33001)],
 )
 def test_more_than_one_block_on_any_thread_count(rng, set_threads, dtype, shape):
     m, k, n = shape
@@ -249,6 +252,27 @@ def test_offsets_beyond_32_bits(tmp_path, rng):
         assert_product(nmm.matmul(left, right, dtype=np.int32), np.array(left), np.array(right))
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+def test_nothing_beyond_an_operand_is_read(rng, dtype):
+    room = 64 * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 3 * room), np.uint8)
+    for start in 0, 2 * room:
+        address, size = ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(room)
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+    fenced = memory[room : 2 * room].view(dtype)
+    fenced[:] = random(rng, len(fenced), dtype)
+    for _ in range(300):
+        m, k, n = rng.choice(LENGTHS[:-1], 3)
+        a, b = (
+            (fenced[: rows * columns] if rng.random() < 0.5 else fenced[-rows * columns :]).reshape(
+                rows, columns, order=rng.choice(["C", "F"])
+            )
+            for rows, columns in ((m, k), (k, n))
+        )
+        assert_product(nmm.matmul(a, b, dtype=np.int32 if dtype is np.int8 else None), a, b)
+
+
 def test_out_that_overlaps(rng):
     a, b = (random(rng, (500, 500), np.float32) for _ in "ab")
     want = nmm.matmul(a, b)
@@ -270,8 +294,6 @@ def test_operands_are_not_copied():
 
 
 def test_a_new_shape_compiles_nothing(rng):
-    from numbamm.cpu import compiler
-
     nmm.matmul(np.ones((1, 1), np.float32), np.ones((1, 1), np.float32))
     loaded = set(compiler._engines)
     for m, k, n in SHAPES:

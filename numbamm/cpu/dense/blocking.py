@@ -45,9 +45,9 @@ def choose_blocks(
 ) -> Blocks:
     """`holds_sums` says whether `out` has the dtype and the layout of sums."""
     batch, rows, columns, depth = shape
-    work = batch * ((rows + sizes.PACKING_COST // 4) * columns * max(depth, 1) + 1000)
+    work = batch * (max(rows, sizes.READING_COST) * columns * max(depth, 1) + sizes.PRODUCT_COST)
     threads = max(min(threads, work // sizes.THREAD_WORK), 1)
-    task_batch = _parts(batch, 4 * sizes.TASKS_PER_THREAD * threads) if threads > 1 else batch
+    task_batch = _parts(batch, 2 * sizes.TASKS_PER_THREAD * threads) if threads > 1 else batch
     if path is Path.PACKED:
         return _packed_blocks(arithmetic, shape, task_batch, holds_sums, threads)
     return _skinny_blocks(arithmetic, path, shape, task_batch, holds_sums, threads)
@@ -128,6 +128,7 @@ def _skinny_blocks(
 
     # A sweep reads along B's rows, so narrow tasks would break up its streams.
     share = threads * (sizes.TASKS_PER_THREAD if path is Path.DOTS and threads > 1 else 1)
+    share = min(share, max(threads, shape.batch * shape.columns // sizes.LEAST_DOT_COLUMNS))
     parts = _parts(shape.columns, sizes.SKINNY_SUMS_BYTES // (shape.rows * size))
     if shape.batch < share:
         parts = _round_up(parts, _parts(share, shape.batch))
@@ -135,7 +136,7 @@ def _skinny_blocks(
     columns = _round_up(_parts(shape.columns, parts), unit)
 
     a_stride = _odd_lines(words * size) if path is Path.DOTS else packed_row_bytes(arithmetic)
-    in_place = holds_sums and path is Path.SWEEPS and shape.depth <= 8 * sizes.BAND
+    in_place = holds_sums and path is Path.SWEEPS and shape.depth <= sizes.IN_PLACE_SWEEP_DEPTH
     return Blocks(
         task=Shape(task_batch, shape.rows, columns, words * arithmetic.word_depth),
         column_step=columns,

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..simd import Pointer, Value, Var, constant, loop, minimum, transpose, where
+from ..simd import Pointer, Value, Var, cases, constant, loop, minimum, transpose, where
 from .arithmetic import Arithmetic, Reader
 from .routine import routine
 from .sizes import DOT_COLUMNS, DOT_ROWS, FETCH_AHEAD, LINE
-from .tiles import Sums, add_products, each_height
+from .tiles import Sums, add_products
 
 
 @routine
@@ -26,7 +26,7 @@ def multiply_dots(
 ) -> None:
     """B's columns must be at least a vector long.
 
-    Rows of `out` need room for whole tiles, and a vector before `a` must be readable.
+    Rows of `out` need room for whole tiles, and the last vector of a row may begin before `a`.
     """
     arithmetic, size = reader.arithmetic, reader.stored.itemsize
     step = arithmetic.lanes * arithmetic.word_depth
@@ -62,20 +62,24 @@ def multiply_dots(
             add(start, constant(range(step), np.int16) >= (place - start).to(np.int16))
         return [_lane_sums(arithmetic, [total.value for total in row]) for row in totals]
 
-    for column in loop(columns, step=DOT_COLUMNS):
-        lines = [b + minimum(column + i, columns - 1) * column_stride for i in range(DOT_COLUMNS)]
+    # A tile's columns are far apart, so that each is the next piece of a long stream.
+    gap = (columns + (DOT_COLUMNS - 1)) // DOT_COLUMNS
+    for first in loop(gap):
+        chosen = [minimum(first + gap * index, columns - 1) for index in range(DOT_COLUMNS)]
+        lines = [b + column * column_stride for column in chosen]
         # One row keeps up with memory. More rows take longer, in which the next columns can come.
-        fetched.value = where(rows == 1, FETCH_AHEAD, column_stride * DOT_COLUMNS)
+        fetched.value = where(rows == 1, FETCH_AHEAD, column_stride)
         for row in loop(rows, step=DOT_ROWS):
-            sums = Sums(out, out_stride, fresh != 0).at(row, column * arithmetic.word_bytes)
-            for height in each_height(minimum(rows - row, DOT_ROWS), range(1, DOT_ROWS + 1)):
-                sums.add(multiply(height, a + row * a_stride, lines))
+            sums = Sums(out, out_stride, fresh != 0).at(row, first * arithmetic.word_bytes)
+            for height in cases(minimum(rows - row, DOT_ROWS), range(1, DOT_ROWS + 1)):
+                sums.add(multiply(height, a + row * a_stride, lines), gap)
 
 
 def _lane_sums(arithmetic: Arithmetic, vectors: list[Value]) -> list[Value]:
-    """Each vector's sum, side by side in as few vectors as hold them."""
+    """Each vector's sum, with the additions done side by side."""
     side = min(arithmetic.lanes, len(vectors))
     while (lanes := vectors[0].lanes) > side:
         vectors = [vector[: lanes // 2] + vector[lanes // 2 :] for vector in vectors]
     squares = [transpose(vectors[i : i + side]) for i in range(0, len(vectors), side)]
-    return [sum(square[1:], square[0]) for square in squares]
+    totals = [sum(square[1:], square[0]) for square in squares]
+    return [total[lane] for total in totals for lane in range(side)]

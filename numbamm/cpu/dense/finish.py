@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..simd import Pointer, Value, Var, loop, when, where
+from ..simd import Pointer, Value, loop, when, where
 from .arithmetic import Arithmetic, DType, describe, rounded
 from .routine import routine
 
@@ -18,12 +18,10 @@ class Writer:
     def __str__(self) -> str:
         return f"{self.arithmetic} as {self.result} in {describe(self.stored)}"
 
-    def write(self, sums: Value, scale: Value, target: Pointer) -> None:
-        scaled = Var(sums)
-        if sums.dtype.kind == "f":
-            with when(scale != 1):  # in float64, since float32 may not hold the scale
-                scaled.value = (sums.to(np.float64) * scale).to(sums.dtype)
-        values = scaled.value if self.stored == self.result else rounded(scaled.value, self.result)
+    def write(self, sums: Value, scale: Value | None, target: Pointer) -> None:
+        if scale is not None:  # in float64, since float32 may not hold the scale
+            sums = (sums.to(np.float64) * scale).to(sums.dtype)
+        values = sums if self.stored == self.result else rounded(sums, self.result)
         target.cast(self.stored).store(values)
 
 
@@ -47,10 +45,18 @@ def finish(
         scale_bits.view(np.float64),
     )
     whole = where(column_stride == size, columns - columns % lanes, 0)
-    for row in loop(rows):
-        source = (sums + row * sums_stride).cast(writer.arithmetic.sum)
-        target = out + row * row_stride
-        for column in loop(whole, step=lanes):
-            writer.write((source + column).load(lanes), scale, target + column * size)
-        for column in loop(columns, start=whole):
-            writer.write(source[column], scale, target + column * column_stride)
+
+    def write_all(scale: Value | None) -> None:
+        for row in loop(rows):
+            source = (sums + row * sums_stride).cast(writer.arithmetic.sum)
+            target = out + row * row_stride
+            for column in loop(whole, step=lanes):
+                writer.write((source + column).load(lanes), scale, target + column * size)
+            for column in loop(columns, start=whole):
+                writer.write(source[column], scale, target + column * column_stride)
+
+    with when(scale == 1):
+        write_all(None)
+    if writer.arithmetic.sum.kind == "f":
+        with when(scale != 1):
+            write_all(scale)

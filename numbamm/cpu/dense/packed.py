@@ -1,10 +1,10 @@
 """The general product: a packed block of A times a packed block of B."""
 
-from ..simd import Pointer, Value, loop, minimum, when
+from ..simd import Pointer, Value, cases, loop, minimum, when
 from .arithmetic import Arithmetic
 from .routine import routine
 from .sizes import BLOCK_DEPTH, LINE, TILE_ROWS, TILE_VECTORS
-from .tiles import Sums, clipped, each_height, multiply_tile
+from .tiles import Sums, clipped, multiply_tile
 
 _UNROLL = 4
 
@@ -63,5 +63,5 @@ def multiply_packed(
                 with when(narrow):
                     sums.add(multiply(TILE_ROWS, 1, row, column))
                 with when(~narrow):
-                    for height in each_height(tile_rows, range(1, TILE_ROWS + 1)):
+                    for height in cases(tile_rows, range(1, TILE_ROWS + 1)):
                         sums.add(multiply(height, TILE_VECTORS, row, column))

@@ -35,10 +35,10 @@ def pack(
     words, whole_words = arithmetic.words(depth), depth // word_depth
 
     def place(line: Value, word: Value) -> Pointer:
-        if not in_panels:
-            return (target + line * target_stride).cast(arithmetic.sum) + word
-        panel, column = (part.to(np.int64) for part in _divide(line, width))
-        return (target + panel * target_stride).cast(arithmetic.sum) + word * width + column
+        if in_panels:  # unsigned, so that the division is a shift and a mask
+            index = line.to(np.uint64)
+            line, word = (index // width).to(np.int64), word * width + (index % width).to(np.int64)
+        return (target + line * target_stride).cast(arithmetic.sum) + word
 
     def store(vectors: list[Value], line: Value, word: Value) -> None:
         corner = place(line, word)
@@ -88,9 +88,3 @@ def pack(
             place(line, word).store(
                 where(paired, value, value & 0xFFFF) if word_depth > 1 else value
             )
-
-
-def _divide(number: Value, by: int) -> tuple[Value, Value]:
-    """Unsigned, so that a power of two costs a shift and a mask."""
-    number = number.to(np.uint64)
-    return number // by, number % by

@@ -100,13 +100,8 @@ def plan_product(
         Path.DOTS: (0, for_b.dots, b.column_stride),
         Path.SWEEPS: (0, for_b.sweeps, b.row_stride),
     }[path]
-    # Rows that are already words gain little from packing, unless they are read many times.
-    crowded = a.row_stride % sizes.CACHE_WAY == 0
-    reads_a = (
-        path is Path.PACKED
-        and a.dtype == arithmetic.factor == arithmetic.sum
-        and a.column_stride == a.dtype.itemsize
-        and blocks.task.columns <= sizes.UNPACKED_A_COLUMNS // (4 if crowded else 1)
+    reads_a = a.dtype == result == arithmetic.factor == arithmetic.sum and _is_best_unpacked(
+        a, path, blocks.task
     )
     loops = Loops(
         rows=rows,
@@ -150,6 +145,14 @@ def _choose_path(arithmetic: Arithmetic, rows: int, columns: int, depth: int, b:
         if b.column_stride == b.dtype.itemsize and columns >= vectors * arithmetic.lanes:
             return Path.SWEEPS
     return Path.PACKED
+
+
+def _is_best_unpacked(a: View, path: Path, task: Shape) -> bool:
+    """Rows that are already words gain little from packing, unless they are read many times."""
+    if a.column_stride != a.dtype.itemsize or path is Path.SWEEPS:
+        return False
+    crowded = path is Path.DOTS or a.row_stride % sizes.CACHE_WAY == 0
+    return task.columns <= (sizes.CROWDED_A_COLUMNS if crowded else sizes.UNPACKED_A_COLUMNS)
 
 
 @functools.cache

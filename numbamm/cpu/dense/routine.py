@@ -40,7 +40,7 @@ def routine(body: Callable[..., None]) -> Callable[..., int]:
             emit(words)
 
         name = f"dense.{body.__name__}({', '.join(map(str, constants))})"
-        return compiler.entry_address(name, entry)
+        return compiler.entry_address(compiler.Entry(name, entry))
 
     return address
 

@@ -12,20 +12,26 @@ TILE_ROWS = (isa.registers - 4) // TILE_VECTORS
 BLOCK_DEPTH = {4: 512, 8: 256}  # by the size of a word
 B_BLOCK_BYTES = 256 << 10
 NARROW_BLOCK_ROWS = 32 * TILE_ROWS  # with one block of B, A is read once: keep it near
-UNPACKED_A_COLUMNS = 512
+UNPACKED_A_COLUMNS = 512  # a task up to so wide reads A where it lies
+CROWDED_A_COLUMNS = 64  # the same, where A's alignment slows that reading
 PACKING_COST = 12  # of a word, in multiply-adds
 TRANSPOSED_LINES = 128  # read side by side from an operand whose lines are adjacent
 
 # The skinny products, which read B where it lies.
 SKINNY_ROWS = 16
-SKINNY_A_BYTES = 64 << 10
+SKINNY_A_BYTES = 256 << 10
 SKINNY_SUMS_BYTES = 256 << 10
 DOT_ROWS, DOT_COLUMNS = 3, 4
 WIDE_ROWS, WIDE_VECTORS = 3, 4  # so few rows leave registers for a wider tile
-WIDE_BAND, BAND = 6, 8  # rows of B that are read side by side; doubled for more rows of A
-FETCH_AHEAD = 256  # bytes
+BAND = 8  # rows of B that are read side by side: as many as one set of a cache holds
+DEEP_BAND = 12  # for more rows of A than that, whose sums cost more to revisit
+IN_PLACE_SWEEP_DEPTH = 64  # up to this depth, sums are revisited too seldom to need the scratch
+FETCH_AHEAD = 384  # bytes
 
-# Threads.
-THREAD_WORK = 1 << 17  # multiply-adds that pay for a thread
-TASKS_PER_THREAD = 4  # where smaller tasks cost nothing
+# Threads. Work is counted in multiply-adds.
+READING_COST = 4  # of an element of B, however few rows use it
+PRODUCT_COST = 1000  # of one product in a batch, however small
+LEAST_DOT_COLUMNS = 256  # that pay for a task's packing of A
+THREAD_WORK = 1 << 18  # pays for a thread
+TASKS_PER_THREAD = 8  # where smaller tasks cost nothing
 STRAGGLING = 0.02  # the part of a task by which the last thread is expected to be late

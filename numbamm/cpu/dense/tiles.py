@@ -20,10 +20,14 @@ class Sums(NamedTuple):
     def at(self, row: Value | int, column_bytes: Value | int = 0) -> "Sums":
         return self._replace(start=self.start + self.stride * row + column_bytes)
 
-    def add(self, rows: list[list[Value]]) -> None:
-        """Add rows of adjacent vectors, or of single scalars."""
+    def add(self, rows: list[list[Value]], gap: Value | None = None) -> None:
+        """Add rows of values, which are adjacent unless they are `gap` elements apart."""
         places = [
-            (self.at(row).start.cast(value.dtype) + index * value.lanes, Var(value))
+            (
+                self.at(row).start.cast(value.dtype)
+                + (value.lanes if gap is None else gap) * index,
+                Var(value),
+            )
             for row, values in enumerate(rows)
             for index, value in enumerate(values)
         ]
@@ -85,13 +89,6 @@ def add_products(
         passing = load_a(index)
         for total, other in zip(row, held, strict=True):
             total.value = arithmetic.multiply_add(passing, other, total.value)
-
-
-def each_height(rows: Value, heights: range) -> Iterator[int]:
-    """Emit the loop's body for each height, to run only for the one that `rows` has."""
-    for height in heights:
-        with when(rows == height):
-            yield height
 
 
 @contextmanager
