@@ -34,7 +34,8 @@ def ours(a: Array, b: Array) -> Callable[[], object]:
 def times(a: Array, b: Array) -> tuple[float, float]:
     """Our time and OpenBLAS's, which gets float32 where it lacks the dtype."""
     x, y = (each if each.itemsize >= 4 else each.astype(np.float32) for each in (a, b))
-    best = race({"ours": ours(a, b), "blas": lambda: np.matmul(x, y)}, seconds=0.05)
+    rounds = 2 if a.size * b.shape[-1] > 1e10 else 4
+    best = race({"ours": ours(a, b), "blas": lambda: np.matmul(x, y)}, rounds=rounds, seconds=0.05)
     return best["ours"], best["blas"]
 
 
@@ -55,7 +56,7 @@ def narrow() -> Iterator[list[object]]:
 
 
 def skinny() -> Iterator[list[object]]:
-    for rows in 2, 4, 8, 16:
+    for rows in 2, 8, 16:
         yield [
             rows,
             *(_ratios(rows, 4096, 8192, dtype) for dtype in (np.float32, np.float64, *NARROW)),
