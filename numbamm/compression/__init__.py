@@ -1,0 +1,1 @@
+"""Top-k gradient compression: settings, the compressor, its packets and their mean."""

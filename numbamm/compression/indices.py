@@ -1,0 +1,63 @@
+"""Rising indices in close to the fewest bits: Elias-Fano when they are sparse, else a bitmap."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import FormatError
+
+
+def _low_bits(size: int, count: int) -> int:
+    """How many of each index's bits are stored plainly; 0 selects the bitmap."""
+    return (size // count).bit_length() - 1 if size > 4 * count else 0
+
+
+def bit_count(size: int, count: int) -> int:
+    if count in (0, size):
+        return 0
+    low = _low_bits(size, count)
+    return count * (low + 1) + ((size - 1) >> low) if low else size
+
+
+def encode(indices: NDArray[np.int64], size: int) -> bytes:
+    count = indices.size
+    bits = np.zeros(bit_count(size, count), np.uint8)
+    if not bits.size:
+        return b""
+    low = _low_bits(size, count)
+    for bit, plane in enumerate(bits[: low * count].reshape(low, count)):
+        if bit % 8 == 0:
+            byte = (indices >> bit).astype(np.uint8)
+        np.bitwise_and(byte >> bit % 8, 1, out=plane)
+    bits[low * count :][(indices >> low) + np.arange(count) if low else indices] = 1
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
+def decode(data: NDArray[np.uint8], size: int, count: int) -> NDArray[np.int64] | None:
+    """Indices, or None for all of them. `data` must be as long as `bit_count` says."""
+    if count in (0, size):
+        return None if count else np.empty(0, np.int64)
+    low, bits = _low_bits(size, count), np.unpackbits(data, bitorder="little")
+    marks = bits[low * count :].view(bool)
+    if np.count_nonzero(marks) != count:
+        raise FormatError(f"it declares {count} indices and holds {np.count_nonzero(marks)}")
+    indices = np.flatnonzero(marks).astype(np.int64, copy=False)
+    if low:
+        indices -= np.arange(count)
+        if indices[-1] > (size - 1) >> low:  # checked here, before the shift can overflow
+            raise FormatError(f"an index is past its {size} elements")
+        indices <<= low
+        planes = bits[: low * count].reshape(low, count)
+        for first in range(0, low, 8):
+            byte = np.zeros(count, np.uint8)
+            for bit, plane in enumerate(planes[first : first + 8]):
+                byte |= plane * (1 << bit)
+            indices |= byte.astype(np.int64) << first
+    if not are_rising_below(indices, size):
+        raise FormatError(f"its indices must rise and be below {size}")
+    return indices
+
+
+def are_rising_below(indices: NDArray[np.integer], size: int) -> bool:
+    if not indices.size:
+        return True
+    return bool(indices[0] >= 0 and indices[-1] < size and (indices[1:] > indices[:-1]).all())

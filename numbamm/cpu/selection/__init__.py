@@ -1,0 +1,1 @@
+"""Exact top-k selection, and the passes over gradients that surround it."""

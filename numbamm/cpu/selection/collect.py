@@ -1,0 +1,230 @@
+"""The one pass over the input, which keeps the candidates for the top k of each part of a row.
+
+A random sample sets a floor, and a vector filter keeps what reaches it. Whenever the buffer fills,
+its top k stay and the floor rises to the last of them. That is exact and takes linear time with
+no sample at all; the sample only spares work. If it set the floor too high, fewer than k are
+left, and the caller runs the pass again without one.
+"""
+
+import functools
+from typing import Annotated
+
+import numpy as np
+
+from ..kernel import Task, kernel
+from ..simd import (
+    Bytes,
+    Int64s,
+    Pointer,
+    Value,
+    Var,
+    constant,
+    inlined,
+    loop,
+    maximum,
+    minimum,
+    tile,
+    when,
+    where,
+)
+from ..simd.compaction import Compaction
+from ..simd.values import builder
+from .keys import Keys, lane_numbers, lanes_of
+from .sources import Source
+from .threshold import end_of_ties, find_threshold, keep_top
+
+BLOCK = 1024  # elements between checks of the buffer's room
+MAX_SAMPLES = 1 << 15
+_GROUP = 4  # vectors to a branch
+_PREFETCH_BYTES = 2048
+_CACHE_LINE = 64
+
+
+class _Row:
+    """In a tile: the words and keys of one row."""
+
+    def __init__(
+        self,
+        source: Source,
+        data: Pointer,
+        residual: Pointer,
+        velocity: Pointer,
+        rule: Pointer,
+        stride: Value,
+        momentum: Value,
+    ) -> None:
+        self._source, self._data, self._stride, self._momentum = source, data, stride, momentum
+        self._residual, self._velocity = residual, velocity
+        self.keys = Keys(rule, source.word)
+        self.is_contiguous = stride == source.element.itemsize
+
+    def words(self, position: Value, lanes: int = 0) -> Value:
+        """One word, or a vector of them if the row is contiguous."""
+        source = self._source
+        element = self._data + position * (source.element.itemsize if lanes else self._stride)
+        words = source.update(element, self._velocity + position, self._momentum, lanes)
+        if source.has_residual:
+            words = (words + (self._residual + position).load(lanes)).view(source.word)
+        return words.to(source.word)
+
+    def gather(self, position: Value, last: Value) -> Value:
+        """A vector of words at any stride. Lanes past `last` repeat it."""
+        word = self._source.word
+        vector = constant(0, word, lanes_of(word)).ir
+        for lane in range(lanes_of(word)):
+            one = self.words(minimum(position + lane, last))
+            vector = builder().insert_element(vector, one.ir, constant(lane, np.int32).ir)
+        return Value(vector, word)
+
+    def prefetch(self, position: Value, count: int) -> None:
+        source = self._source
+        streams = self._data.cast(source.element), self._residual, self._velocity
+        for stream in streams[: 1 + source.has_residual + source.has_velocity]:
+            for line in range(0, count * stream.dtype.itemsize, _CACHE_LINE):
+                ((stream + position).cast(np.uint8) + (_PREFETCH_BYTES + line)).prefetch()
+
+
+def _filter(
+    row: _Row, origin: Value, start: Value, stop: Value, floor: Value, out: Pointer, pitch: Value
+) -> Value:
+    """Write the key, word and position less `origin` of all that reach `floor`; give how many."""
+    word, lanes = out.dtype, lanes_of(out.dtype)
+    floor, count = floor.to(word), Var(constant(0, np.int64))
+
+    def append(keys: Value, words: Value, position: Value, mask: Value) -> None:
+        compact = Compaction(mask)
+        positions = lane_numbers(word) + (position - origin).to(word)
+        for column, vector in enumerate((keys, words, positions)):
+            (out + column * pitch + count.value).store(compact(vector))
+        count.value += compact.count
+
+    group = _GROUP * lanes
+    grouped = start + where(row.is_contiguous, (stop - start) & -group, 0)
+    for position in loop(grouped, start=start, step=group):
+        row.prefetch(position, group)
+        words = [row.words(position + lane, lanes) for lane in range(0, group, lanes)]
+        keys = [row.keys(vector) for vector in words]
+        with when((functools.reduce(maximum, keys) >= floor).view(np.intp) != 0):
+            for place in range(_GROUP):
+                append(keys[place], words[place], position + place * lanes, keys[place] >= floor)
+    for position in loop(stop, start=grouped, step=lanes):
+        gathered = row.gather(position, stop - 1)
+        valid = lane_numbers(word) < (stop - position).to(word)
+        append(row.keys(gathered), gathered, position, (row.keys(gathered) >= floor) & valid)
+    return count.value
+
+
+def _sample(row: _Row, samples: Value, spacing: Value, seed: Value, out: Pointer) -> None:
+    """The key of a random element from each stretch of `spacing`: no period can alias with it."""
+    state = Var(seed.to(np.uint64))
+    for stretch in loop(samples):
+        state.value = state.value * 6364136223846793005 + 1442695040888963407  # Knuth's generator
+        offset = ((state.value >> 40) * spacing.to(np.uint64) >> 24).to(np.int64)
+        out[stretch] = row.words(stretch * spacing + offset)
+    for place in loop(samples, step=lanes_of(out.dtype)):
+        (out + place).store(row.keys((out + place).load(lanes_of(out.dtype))))
+
+
+@inlined
+def _row_offset(axes: Int64s, row: int) -> int:
+    """`axes` holds the length and stride of each outer axis, innermost first."""
+    offset = 0
+    while row:
+        offset += row % axes[0] * axes[1]
+        row, axes = row // axes[0], axes + 2
+    return offset
+
+
+@kernel
+def collect(source: Source) -> Task:
+    least, most = int(np.iinfo(source.word).min), int(np.iinfo(source.word).max)
+
+    @tile
+    def open_and_sample(
+        data: Pointer,
+        residual: Pointer,
+        velocity: Pointer,
+        rule: Pointer,
+        stride: Value,
+        momentum: Value,
+        samples: Value,
+        spacing: Value,
+        seed: Value,
+        out: Pointer,
+    ) -> None:
+        row = _Row(source, data, residual, velocity, rule, stride, momentum)
+        _sample(row, samples, spacing, seed, out)
+
+    @tile
+    def open_and_filter(
+        data: Pointer,
+        residual: Pointer,
+        velocity: Pointer,
+        rule: Pointer,
+        stride: Value,
+        momentum: Value,
+        origin: Value,
+        start: Value,
+        stop: Value,
+        floor: Value,
+        out: Pointer,
+        pitch: Value,
+    ) -> Value:
+        row = _Row(source, data, residual, velocity, rule, stride, momentum)
+        return _filter(row, origin, start, stop, floor, out, pitch)
+
+    def task(
+        index: int,
+        spare: Annotated[Pointer, source.word],
+        data: Bytes,
+        residual: Annotated[Pointer, source.total],
+        velocity: Annotated[Pointer, source.total],
+        rule: Int64s,
+        axes: Int64s,
+        candidates: Annotated[Pointer, source.word],
+        counts: Int64s,
+        stride: int,
+        momentum: float,
+        first_row: int,
+        length: int,
+        k: int,
+        parts: int,
+        part_length: int,
+        capacity: int,
+        pitch: int,
+        samples: int,
+        sample_rank: int,
+        seed: int,
+        slots: int,
+        step: int,
+    ) -> None:
+        for slot in range(index * step, min((index + 1) * step, slots)):
+            elements = data + _row_offset(axes, first_row + slot // parts)
+            row = elements, residual, velocity, rule, stride, momentum
+            # Keys that equal the floor count only before `ties_end`, since ties go to the left.
+            floor, ties_end = least, length
+            if samples:  # the parts of a row draw the same sample
+                sampled, spacing = spare + 2 * MAX_SAMPLES, length // samples
+                open_and_sample(*row, samples, spacing, seed + slot // parts, sampled)
+                counts[slot] = samples
+                floor, ties = find_threshold(sampled, counts + slot, 1, 0, sample_rank, spare)
+                if ties < samples:
+                    ties_end = end_of_ties(sampled, samples, floor, ties) * spacing
+            keys, origin, count = candidates + slot * 3 * pitch, slot % parts * part_length, 0
+            end = min(origin + part_length, length)
+            for start in range(origin, end, BLOCK):
+                stop = min(start + BLOCK, end)
+                if count + stop - start > capacity:
+                    counts[slot] = count
+                    floor, ties = find_threshold(keys, counts + slot, 1, 0, k, spare)
+                    count = keep_top(
+                        keys, count, pitch, floor, end_of_ties(keys, count, floor, ties)
+                    )
+                    ties_end = 0
+                if start >= ties_end and floor == most:
+                    break
+                wanted = floor + (start >= ties_end)
+                count += open_and_filter(*row, origin, start, stop, wanted, keys + count, pitch)
+            counts[slot] = count
+
+    return task
