@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike, NDArray
 
 from ..cpu.selection.keys import key_rule
@@ -65,7 +64,9 @@ def top_k(
         raise TypeError(f"top_k: sorted must be True or False, got {type(sorted).__name__}")
     if axis is None:
         array, axis = array.reshape(-1), 0
-    axis = normalize_axis_index(integer("top_k", "axis", axis), array.ndim, "top_k")
+    axis = integer("top_k", "axis", axis)
+    if not -array.ndim <= axis < array.ndim:
+        raise np.exceptions.AxisError(axis, array.ndim, "top_k")
     if not 0 <= k <= array.shape[axis]:
         raise ValueError(f"top_k: k must be 0 to {array.shape[axis]}, the axis's length, got {k}")
 

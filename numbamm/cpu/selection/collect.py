@@ -23,19 +23,19 @@ from ..simd import (
     loop,
     maximum,
     minimum,
+    stack,
     tile,
-    when,
     where,
 )
 from ..simd.compaction import Compaction
-from ..simd.values import builder
+from ..simd.values import from_lanes
 from .keys import Keys, lane_numbers, lanes_of
 from .sources import Source
 from .threshold import end_of_ties, find_threshold, keep_top
 
 BLOCK = 1024  # elements between checks of the buffer's room
 MAX_SAMPLES = 1 << 15
-_GROUP = 4  # vectors to a branch
+_GROUP = 2  # vectors tested at once
 _PREFETCH_BYTES = 2048
 _CACHE_LINE = 64
 
@@ -69,12 +69,8 @@ class _Row:
 
     def gather(self, position: Value, last: Value) -> Value:
         """A vector of words at any stride. Lanes past `last` repeat it."""
-        word = self._source.word
-        vector = constant(0, word, lanes_of(word)).ir
-        for lane in range(lanes_of(word)):
-            one = self.words(minimum(position + lane, last))
-            vector = builder().insert_element(vector, one.ir, constant(lane, np.int32).ir)
-        return Value(vector, word)
+        lanes = range(lanes_of(self._source.word))
+        return from_lanes([self.words(minimum(position + lane, last)) for lane in lanes])
 
     def prefetch(self, position: Value, count: int) -> None:
         source = self._source
@@ -91,26 +87,34 @@ def _filter(
     word, lanes = out.dtype, lanes_of(out.dtype)
     floor, count = floor.to(word), Var(constant(0, np.int64))
 
-    def append(keys: Value, words: Value, position: Value, mask: Value) -> None:
+    def append(words: Value, position: Value, mask: Value) -> None:
         compact = Compaction(mask)
-        positions = lane_numbers(word) + (position - origin).to(word)
-        for column, vector in enumerate((keys, words, positions)):
-            (out + column * pitch + count.value).store(compact(vector))
+        positions = compact.lane_numbers() + (position - origin).to(word)
+        (out + pitch + count.value).store(compact(words))
+        (out + 2 * pitch + count.value).store(positions)
         count.value += compact.count
 
+    # Noting the groups with a candidate, and coming back to them, leaves no branch to mispredict.
     group = _GROUP * lanes
     grouped = start + where(row.is_contiguous, (stop - start) & -group, 0)
+    hits, hit_count = stack(np.int64, BLOCK // group + 1), Var(constant(0, np.int64))
     for position in loop(grouped, start=start, step=group):
         row.prefetch(position, group)
-        words = [row.words(position + lane, lanes) for lane in range(0, group, lanes)]
-        keys = [row.keys(vector) for vector in words]
-        with when((functools.reduce(maximum, keys) >= floor).view(np.intp) != 0):
-            for place in range(_GROUP):
-                append(keys[place], words[place], position + place * lanes, keys[place] >= floor)
+        keys = [row.keys(row.words(position + lane, lanes)) for lane in range(0, group, lanes)]
+        hits[hit_count.value] = position
+        reached = (functools.reduce(maximum, keys) >= floor).view(np.intp) != 0
+        hit_count.value += reached.to(np.int64)
+    for hit in loop(hit_count.value):
+        first = hits[hit]
+        for lane in range(0, group, lanes):
+            words = row.words(first + lane, lanes)
+            append(words, first + lane, row.keys(words) >= floor)
     for position in loop(stop, start=grouped, step=lanes):
         gathered = row.gather(position, stop - 1)
         valid = lane_numbers(word) < (stop - position).to(word)
-        append(row.keys(gathered), gathered, position, (row.keys(gathered) >= floor) & valid)
+        append(gathered, position, (row.keys(gathered) >= floor) & valid)
+    for kept in loop(count.value, step=lanes):
+        (out + kept).store(row.keys((out + pitch + kept).load(lanes)))
     return count.value
 
 

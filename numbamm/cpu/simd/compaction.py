@@ -1,10 +1,10 @@
 """Moving the lanes that a mask chooses to the front of a vector."""
 
 import numpy as np
-from llvmlite import ir
 from numba.core import cgutils
 
 from .memory import ADDRESS, Pointer
+from .select import isa
 from .values import Value, builder, intrinsic
 
 
@@ -12,17 +12,18 @@ class Compaction:
     """Call it on vectors of 4- or 8-byte lanes. The first `count` lanes of a result are kept."""
 
     def __init__(self, mask: Value) -> None:
-        self._lanes, self._bits = mask.lanes, mask.view(np.intp)
-        self.count = intrinsic("ctpop", self._bits)
+        bits, words = mask.view(np.intp), isa.vector_bytes // 4
+        self._order = (_orders(mask.lanes, words) + bits * words).load(words)
+        self._words_per_lane = words // mask.lanes
+        self.count = intrinsic("ctpop", bits)
 
     def __call__(self, vector: Value) -> Value:
-        emit, words = builder(), vector.view(np.int32)
-        row = _orders(self._lanes, words.lanes) + self._bits * words.lanes
-        order, moved = row.load(words.lanes), words.ir
-        for lane in range(words.lanes):  # LLVM makes this one permute where there is one
-            word = emit.extract_element(words.ir, order[lane].ir)
-            moved = emit.insert_element(moved, word, ir.IntType(32)(lane))
-        return Value(moved, np.int32).view(vector.dtype)
+        return isa.permute(vector.view(np.int32), self._order).view(vector.dtype)
+
+    def lane_numbers(self) -> Value:
+        """Where each lane came from."""
+        numbers: Value = self._order if self._words_per_lane == 1 else self._order.view(np.int64) >> 33
+        return numbers
 
 
 def _orders(lanes: int, words: int) -> Pointer:
