@@ -36,7 +36,9 @@ def test_fraction_out_of_range(fraction):
         nmm.GradientCompressionConfig(True, fraction)
 
 
-@pytest.mark.parametrize("arguments", [(0.01,), ("yes",), (True, "0.1"), (True, None), (True, True)])
+@pytest.mark.parametrize(
+    "arguments", [(0.01,), ("yes",), (True, "0.1"), (True, None), (True, True)]
+)
 def test_config_types(arguments):
     with pytest.raises(TypeError, match="GradientCompressionConfig"):
         nmm.GradientCompressionConfig(*arguments)
@@ -149,7 +151,11 @@ def test_warm_up_falls_geometrically():
 def test_a_dict_gives_a_dict_and_shares_names_with_arrays():
     half = compressor(0.5)
     packets = half.compress({"b": [1.0, 2.0], "a": np.float32(3), "e": np.ones((0, 2))})
-    assert [(name, p.shape) for name, p in packets.items()] == [("b", (2,)), ("a", ()), ("e", (0, 2))]
+    assert [(name, p.shape) for name, p in packets.items()] == [
+        ("b", (2,)),
+        ("a", ()),
+        ("e", (0, 2)),
+    ]
     assert half.compress([1.5, 2.0], name="b").to_dense().tolist() == [2.5, 0]
     assert half.compress({}) == {}
 

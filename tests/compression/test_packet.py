@@ -35,7 +35,9 @@ def sealed(body):
 
 
 def header(count, shape, version=1, decoded=1, code=1):
-    return struct.pack(f"<4s4BQ{len(shape)}Q", b"NMGC", version, decoded, code, len(shape), count, *shape)
+    return struct.pack(
+        f"<4s4BQ{len(shape)}Q", b"NMGC", version, decoded, code, len(shape), count, *shape
+    )
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -102,7 +104,9 @@ def test_fuzz_behind_a_valid_checksum(name, rng):
     for _ in range(3000):
         body = np.frombuffer(stored(name)[:-4], np.uint8).copy()
         for place in rng.integers(4, body.size, rng.integers(1, 4)):
-            body[place] = rng.choice([0, 255, rng.integers(256), body[place] ^ 1 << rng.integers(8)])
+            body[place] = rng.choice(
+                [0, 255, rng.integers(256), body[place] ^ 1 << rng.integers(8)]
+            )
         data = sealed(body.tobytes())
         try:
             packet = from_bytes(data, max_size=10**4)

@@ -20,10 +20,10 @@ from ..simd import (
     Var,
     constant,
     inlined,
+    intrinsic,
     loop,
     maximum,
     minimum,
-    stack,
     tile,
     where,
 )
@@ -97,18 +97,20 @@ def _filter(
     # Noting the groups with a candidate, and coming back to them, leaves no branch to mispredict.
     group = _GROUP * lanes
     grouped = start + where(row.is_contiguous, (stop - start) & -group, 0)
-    hits, hit_count = stack(np.int64, BLOCK // group + 1), Var(constant(0, np.int64))
-    for position in loop(grouped, start=start, step=group):
-        row.prefetch(position, group)
-        keys = [row.keys(row.words(position + lane, lanes)) for lane in range(0, group, lanes)]
-        hits[hit_count.value] = position
-        reached = (functools.reduce(maximum, keys) >= floor).view(np.intp) != 0
-        hit_count.value += reached.to(np.int64)
-    for hit in loop(hit_count.value):
-        first = hits[hit]
-        for lane in range(0, group, lanes):
-            words = row.words(first + lane, lanes)
-            append(words, first + lane, row.keys(words) >= floor)
+    for first in loop(grouped, start=start, step=64 * group):
+        hits, bit = Var(constant(0, np.int64)), Var(constant(1, np.int64))
+        for position in loop(minimum(first + 64 * group, grouped), start=first, step=group):
+            row.prefetch(position, group)
+            keys = [row.keys(row.words(position + lane, lanes)) for lane in range(0, group, lanes)]
+            reached = (functools.reduce(maximum, keys) >= floor).view(np.intp) != 0
+            hits.value |= where(reached, bit.value, 0)
+            bit.value <<= 1
+        for _ in loop(intrinsic("ctpop", hits.value)):
+            position = first + intrinsic("cttz", hits.value, constant(True, bool)) * group
+            hits.value &= hits.value - 1
+            for lane in range(0, group, lanes):
+                words = row.words(position + lane, lanes)
+                append(words, position + lane, row.keys(words) >= floor)
     for position in loop(stop, start=grouped, step=lanes):
         gathered = row.gather(position, stop - 1)
         valid = lane_numbers(word) < (stop - position).to(word)

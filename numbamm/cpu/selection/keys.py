@@ -13,6 +13,12 @@ from numpy.typing import NDArray
 from ..simd import Pointer, Value, constant, isa, tile, where
 
 
+@functools.cache
+def bits_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The signed integer of the same size and byte order."""
+    return np.dtype(f"{dtype.byteorder}i{dtype.itemsize}")
+
+
 def word_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.int64 if dtype.itemsize == 8 else np.int32)
 
@@ -31,6 +37,7 @@ def key_rule(dtype: np.dtype[Any], mode: str, nan_first: bool = False) -> NDArra
     limits = np.iinfo(word_dtype(dtype))
     reverse = -1 if mode == "smallest" else 0
     never, if_negative = limits.min, 0
+    # size_bits, reverse, negate_below, flip, largest_number: see `Keys`
     if dtype.kind in "ub":
         rule = -1, 0, never, limits.min ^ reverse, limits.max
     elif dtype.kind == "i" and mode == "magnitude":  # the absolute value, read as unsigned
@@ -39,7 +46,7 @@ def key_rule(dtype: np.dtype[Any], mode: str, nan_first: bool = False) -> NDArra
         rule = -1, 0, never, reverse, limits.max
     else:
         unsigned = (1 << 8 * dtype.itemsize - 1) - 1
-        infinity = int(np.array(np.inf, dtype).view(f"i{dtype.itemsize}"))
+        infinity = int(np.array(np.inf, dtype).view(bits_dtype(dtype)))
         negate = never if mode == "magnitude" else if_negative
         rule = unsigned, reverse, negate, 0, limits.max if nan_first else infinity
     return np.array(rule, np.int64)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..pool import thread_count
 from .collect import BLOCK, MAX_SAMPLES, collect
 from .finish import SHARE_WORDS, share_out, write_shares
+from .keys import bits_dtype
 from .sort import sort_rows
 from .sources import Carry, Source
 
@@ -100,4 +101,4 @@ def select_rows(
 
 def from_words(words: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The elements whose bits these are."""
-    return words.astype(f"{dtype.byteorder}i{dtype.itemsize}", copy=False).view(dtype)
+    return words.astype(bits_dtype(dtype), copy=False).view(dtype)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..simd import Pointer, Value, register_dtype
-from .keys import word_dtype
+from .keys import bits_dtype, word_dtype
 
 
 class Carry(NamedTuple):
@@ -27,7 +27,7 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, dtype: np.dtype[Any], carry: Carry) -> "Source":
         if carry.residual is None:  # only the bits matter
-            return cls(np.dtype(f"{dtype.byteorder}i{dtype.itemsize}"))
+            return cls(bits_dtype(dtype))
         return cls(dtype, True, carry.velocity is not None)
 
     @property

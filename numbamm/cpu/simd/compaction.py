@@ -22,7 +22,9 @@ class Compaction:
 
     def lane_numbers(self) -> Value:
         """Where each lane came from."""
-        numbers: Value = self._order if self._words_per_lane == 1 else self._order.view(np.int64) >> 33
+        numbers: Value = (
+            self._order if self._words_per_lane == 1 else self._order.view(np.int64) >> 33
+        )
         return numbers
 
 

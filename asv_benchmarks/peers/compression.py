@@ -1,0 +1,99 @@
+"""Compression beside the same steps in NumPy, and the link speed at which it pays."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+import numbamm as nmm
+
+from ..selection_inputs import GRADIENTS, Floats, gaussian
+from .timing import print_table, race
+
+SIZE = 1 << 25
+Rows = Iterator[tuple[object, ...]]
+
+
+def _compressor(fraction: float, value_dtype: str | None = None) -> nmm.GradientCompressor:
+    config = nmm.GradientCompressionConfig(enabled=True, top_k_fraction=fraction)
+    return nmm.GradientCompressor(config, value_dtype=value_dtype)
+
+
+def _send(compressor: nmm.GradientCompressor, gradients: Iterator[Floats]) -> bytes:
+    return compressor.compress(next(gradients)).to_bytes()
+
+
+def _send_with_numpy(residual: Floats, k: int, gradients: Iterator[Floats]) -> bytes:
+    """It is spared the check for NaN, the coding of indices and the checksum."""
+    residual += next(gradients)
+    indices = np.sort(np.argpartition(np.abs(residual), -k)[-k:])
+    values = residual[indices]
+    residual[indices] = 0
+    return indices.astype(np.uint32).tobytes() + values.tobytes()
+
+
+def _receive(messages: list[bytes]) -> object:
+    return nmm.average_gradients([nmm.CompressedGradient.from_bytes(data) for data in messages])
+
+
+def _average_with_numpy(packets: list[nmm.CompressedGradient]) -> Floats:
+    total = np.zeros(packets[0].shape, np.float32)
+    for packet in packets:
+        np.add.at(total, packet.indices, packet.values)
+    total /= len(packets)
+    return total
+
+
+def beside_numpy() -> Rows:
+    def row(name: str, times: dict[str, float]) -> tuple[str, ...]:
+        ours, theirs = times.values()
+        return name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.0f}", f"{theirs / ours:.1f}"
+
+    for name, make in GRADIENTS.items():
+        gradients = itertools.cycle([make(SIZE, seed) for seed in range(2)])
+        residual, k = np.zeros(SIZE, np.float32), math.ceil(SIZE * 0.01)
+        contenders = {
+            "us": partial(_send, _compressor(0.01), gradients),
+            "np": partial(_send_with_numpy, residual, k, gradients),
+        }
+        yield row(f"`compress` and `to_bytes`, {name}", race(contenders))
+    compressor, gradient = _compressor(0.01), gaussian(SIZE)
+    packets = [compressor.compress(gradient) for _ in range(16)]
+    averages = {
+        "us": partial(nmm.average_gradients, packets),
+        "np": partial(_average_with_numpy, packets),
+    }
+    yield row("`average_gradients`, 16 packets", race(averages))
+
+
+def sizes() -> Rows:
+    gradient = gaussian(1 << 22)
+    for fraction in 0.1, 0.01, 0.001:
+        packets = [_compressor(fraction, v).compress(gradient) for v in (None, "bfloat16", "int8")]
+        lengths, k = [len(packet.to_bytes()) for packet in packets], packets[0].values.size
+        bound = -math.log2(fraction) - (1 / fraction - 1) * math.log2(1 - fraction)
+        ratios = (f"{gradient.nbytes / length:.0f}" for length in lengths)
+        yield f"{fraction:.1%}", f"{8 * lengths[0] / k - 32:.1f}", f"{bound:.1f}", *ratios
+
+
+def break_even() -> Rows:
+    """The link speed at which the bytes saved, against a ring all-reduce, pay for the work."""
+    gradients = itertools.cycle([gaussian(SIZE, seed) for seed in range(2)])
+    for fraction in 0.1, 0.01, 0.001:
+        send = partial(_send, _compressor(fraction), gradients)
+        for ranks in 4, 16:
+            messages = [send() for _ in range(ranks)]
+            work = sum(race({"out": send, "in": partial(_receive, messages)}, rounds=1).values())
+            gathered = (ranks - 1) * len(messages[0])
+            saved = (2 * (ranks - 1) / ranks * width * SIZE - gathered for width in (4, 2))
+            speeds = (f"{8e-9 * size / work:.1f}" if size > 0 else "never" for size in saved)
+            yield f"{fraction:.1%}", ranks, f"{work * 1e3:.0f}", *speeds
+
+
+def report() -> None:
+    print_table(["step", "numbamm, ms", "NumPy, ms", "ratio"], beside_numpy())
+    print_table(["kept", "bits an index", "bound", "float32", "bfloat16", "int8"], sizes())
+    header = ["kept", "ranks", "work, ms", "Gbit/s against float32", "Gbit/s against 16 bits"]
+    print_table(header, break_even())
