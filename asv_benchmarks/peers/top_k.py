@@ -13,6 +13,7 @@ from ..selection_inputs import GRADIENTS, ORDERS, Floats, gaussian
 from .timing import memory_read_rate, print_table, race
 
 SIZE = 1 << 25
+Contenders = dict[str, Callable[[], object]]
 Rows = Iterator[tuple[object, ...]]
 
 
@@ -29,7 +30,10 @@ def one_array() -> Rows:
         values = make(SIZE)
         for fraction in 0.001, 0.01, 0.1:
             k = int(SIZE * fraction)
-            contenders = {"us": _by_magnitude(values, k), "np": partial(_argpartition, values, k)}
+            contenders: Contenders = {
+                "us": _by_magnitude(values, k),
+                "np": partial(_argpartition, values, k),
+            }
             ours, theirs = race(contenders, rounds=2).values()
             times = f"{ours * 1e3:.1f}", f"{theirs * 1e3:.0f}", f"{theirs / ours:.1f}"
             yield name, f"{fraction:.1%}", *times, f"{values.nbytes / ours / 1e9:.0f}"
@@ -40,7 +44,7 @@ def many_rows() -> Rows:
     cases = [(64, 32000, 50), (1, 32000, 50), (64, 128256, 1000), (16384, 128, 8), (1 << 17, 8, 2)]
     for rows, length, k in cases:
         logits = gaussian(rows * length).reshape(rows, length)
-        contenders = {
+        contenders: Contenders = {
             "us": partial(nmm.top_k, logits, k),
             "torch": partial(torch.topk, torch.from_numpy(logits), k),
         }

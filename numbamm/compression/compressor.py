@@ -211,9 +211,8 @@ class GradientCompressor:
             return memory
         if memory is not None and (self._fields or name != _UNNAMED):
             raise ValueError(f"{subject} has shape {array.shape}, but it had {memory.shape} before")
-        return Memory(
-            array.shape, **{field: np.zeros(array.shape, dtype) for field in self._fields}
-        )
+        zeros = {field: np.zeros(array.shape, dtype) for field in self._fields}
+        return Memory(array.shape, 0, **zeros)
 
     def _select(
         self, flat: NDArray[Any], memory: Memory
@@ -259,7 +258,7 @@ def _value_dtype(call: str, given: Any) -> np.dtype[Any] | None:
     if given is None:
         return None
     try:
-        dtype = np.dtype(given)
+        dtype: np.dtype[Any] = np.dtype(given)
     except TypeError:
         dtype = np.dtype(object)
     if dtype not in (BFLOAT16, np.int8):
