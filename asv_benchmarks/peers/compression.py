@@ -25,8 +25,18 @@ def _send(compressor: nmm.GradientCompressor, gradients: Iterator[Floats]) -> by
     return compressor.compress(next(gradients)).to_bytes()
 
 
-def _send_with_numpy(residual: Floats, k: int, gradients: Iterator[Floats]) -> bytes:
-    """It is spared the check for NaN, the coding of indices and the checksum."""
+def _send_with_numpy(state: dict[str, Floats], k: int, gradients: Iterator[Floats]) -> bytes:
+    """The same steps: the residual changes only once the packet is known to be finite."""
+    total = state["residual"] + next(gradients)
+    indices = np.sort(np.argpartition(np.abs(total), -k)[-k:])
+    packet = nmm.CompressedGradient(indices, total[indices], total.shape)
+    total[indices] = 0
+    state["residual"] = total
+    return packet.to_bytes()
+
+
+def _send_unchecked(residual: Floats, k: int, gradients: Iterator[Floats]) -> bytes:
+    """The least that NumPy can do: in place, with no check, no coding and no checksum."""
     residual += next(gradients)
     indices = np.sort(np.argpartition(np.abs(residual), -k)[-k:])
     values = residual[indices]
@@ -47,8 +57,7 @@ def _average_with_numpy(packets: list[nmm.CompressedGradient]) -> Floats:
 
 
 def beside_numpy() -> Rows:
-    def row(name: str, times: dict[str, float]) -> tuple[str, ...]:
-        ours, theirs = times.values()
+    def row(name: str, ours: float, theirs: float) -> tuple[str, ...]:
         return name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.0f}", f"{theirs / ours:.1f}"
 
     for name, make in GRADIENTS.items():
@@ -56,16 +65,19 @@ def beside_numpy() -> Rows:
         residual, k = np.zeros(SIZE, np.float32), math.ceil(SIZE * 0.01)
         contenders = {
             "us": partial(_send, _compressor(0.01), gradients),
-            "np": partial(_send_with_numpy, residual, k, gradients),
+            "same": partial(_send_with_numpy, {"residual": residual.copy()}, k, gradients),
+            "least": partial(_send_unchecked, residual, k, gradients),
         }
-        yield row(f"`compress` and `to_bytes`, {name}", race(contenders))
+        ours, same, least = race(contenders).values()
+        yield row(f"`compress` and `to_bytes`, {name}", ours, same)
+        yield row("... against NumPy in place and unchecked", ours, least)
     compressor, gradient = _compressor(0.01), gaussian(SIZE)
     packets = [compressor.compress(gradient) for _ in range(16)]
     averages = {
         "us": partial(nmm.average_gradients, packets),
         "np": partial(_average_with_numpy, packets),
     }
-    yield row("`average_gradients`, 16 packets", race(averages))
+    yield row("`average_gradients`, 16 packets", *race(averages).values())
 
 
 def sizes() -> Rows:

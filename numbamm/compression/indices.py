@@ -1,5 +1,7 @@
 """Rising indices in close to the fewest bits: Elias-Fano when they are sparse, else a bitmap."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,15 @@ def _low_bits(size: int, count: int) -> int:
     return (size // count).bit_length() - 1 if size > 4 * count else 0
 
 
+def _holding(bits: int) -> np.dtype[Any]:
+    """The narrowest dtype that holds so many bits and mixes with int64."""
+    return np.min_scalar_type((1 << bits) - 1) if bits <= 32 else np.dtype(np.int64)
+
+
+def _places(count: int) -> NDArray[Any]:
+    return np.arange(count, dtype=_holding(count.bit_length()))
+
+
 def bit_count(size: int, count: int) -> int:
     if count in (0, size):
         return 0
@@ -20,15 +31,16 @@ def bit_count(size: int, count: int) -> int:
 
 def encode(indices: NDArray[np.int64], size: int) -> bytes:
     count = indices.size
-    bits = np.zeros(bit_count(size, count), np.uint8)
+    bits = np.zeros(bit_count(size, count), bool)
     if not bits.size:
         return b""
     low = _low_bits(size, count)
-    for bit, plane in enumerate(bits[: low * count].reshape(low, count)):
-        if bit % 8 == 0:
-            byte = (indices >> bit).astype(np.uint8)
-        np.bitwise_and(byte >> bit % 8, 1, out=plane)
-    bits[low * count :][(indices >> low) + np.arange(count) if low else indices] = 1
+    if low:
+        lows, marks = indices.astype(_holding(low)), indices >> low
+        for bit, plane in enumerate(bits[: low * count].reshape(low, count)):
+            np.not_equal(lows & 1 << bit, 0, out=plane)
+        marks += _places(count)
+    bits[low * count :][marks if low else indices] = True
     return np.packbits(bits, bitorder="little").tobytes()
 
 
@@ -42,16 +54,14 @@ def decode(data: NDArray[np.uint8], size: int, count: int) -> NDArray[np.int64] 
         raise FormatError(f"it declares {count} indices and holds {np.count_nonzero(marks)}")
     indices = np.flatnonzero(marks).astype(np.int64, copy=False)
     if low:
-        indices -= np.arange(count)
+        indices -= _places(count)
         if indices[-1] > (size - 1) >> low:  # checked here, before the shift can overflow
             raise FormatError(f"an index is past its {size} elements")
         indices <<= low
-        planes = bits[: low * count].reshape(low, count)
-        for first in range(0, low, 8):
-            byte = np.zeros(count, np.uint8)
-            for bit, plane in enumerate(planes[first : first + 8]):
-                byte |= plane * (1 << bit)
-            indices |= byte.astype(np.int64) << first
+        lows = np.zeros(count, _holding(low))
+        for plane in bits[: low * count].reshape(low, count)[::-1]:
+            lows += lows + plane
+        indices |= lows
     if not are_rising_below(indices, size):
         raise FormatError(f"its indices must rise and be below {size}")
     return indices

@@ -31,10 +31,10 @@ from ..simd.compaction import Compaction
 from ..simd.values import from_lanes
 from .keys import Keys, lane_numbers, lanes_of
 from .sources import Source
-from .threshold import end_of_ties, find_threshold, keep_top
+from .threshold import SPARE_KEYS, end_of_ties, find_threshold, keep_top
 
 BLOCK = 1024  # elements between checks of the buffer's room
-MAX_SAMPLES = 1 << 15
+MAX_SAMPLES = 1 << 13  # in a large array each costs a miss in the cache and the TLB
 _GROUP = 2  # vectors tested at once
 _PREFETCH_BYTES = 2048
 _CACHE_LINE = 64
@@ -210,7 +210,7 @@ def collect(source: Source) -> Task:
             # Keys that equal the floor count only before `ties_end`, since ties go to the left.
             floor, ties_end = least, length
             if samples:  # the parts of a row draw the same sample
-                sampled, spacing = spare + 2 * MAX_SAMPLES, length // samples
+                sampled, spacing = spare + 2 * SPARE_KEYS, length // samples
                 open_and_sample(*row, samples, spacing, seed + slot // parts, sampled)
                 counts[slot] = samples
                 floor, ties = find_threshold(sampled, counts + slot, 1, 0, sample_rank, spare)
