@@ -217,7 +217,8 @@ assert isa.name == "portable"
 for dtype in "f4", "f8":
     a = np.random.default_rng(0).integers(-999, 999, 140_001).astype(dtype)
     for k in 5, 3000:
-        assert (nmm.top_k(a, k)[1] == np.argsort(-a, kind="stable")[:k]).all()
+        best = np.argsort(-a, kind="stable")[:k]
+        assert (nmm.top_k(a, k, sorted=False)[1] == np.sort(best)).all()
 """
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
