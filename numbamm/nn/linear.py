@@ -1,0 +1,284 @@
+"""`QMatMul` and `Linear`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..ops.arguments import as_float_array, as_real_array, float_dtype
+from ..ops.array import QuantizedArray
+from ..ops.gather import expert_of
+from ..ops.quantize import quantize
+from ..ops.routing import Routes, as_indices
+from .stats import InputStats
+from .weights import Weight, project, rounded_sum, to_floats, working_dtype
+
+
+class _Layer:
+    """What both layers do with their weights. Only `Linear` ever has a bias or statistics."""
+
+    _bias: NDArray[Any] | None = None
+    _stats: InputStats | None = None
+
+    def __init__(self, weight: ArrayLike | QuantizedArray, *, exact: bool = False) -> None:
+        call = type(self).__name__
+        if not isinstance(weight, QuantizedArray):
+            weight = as_float_array(call, "weight", weight)
+        if weight.ndim not in (2, 3):
+            raise ValueError(
+                f"{call}: weight must have shape (N, K) or (E, N, K), got {weight.shape}"
+            )
+        if not isinstance(exact, bool | np.bool_):
+            raise TypeError(f"{call}: exact must be True or False, got {type(exact).__name__}")
+        self._weight: Weight = weight
+        self._exact = bool(exact)
+
+    @property
+    def weight(self) -> Weight:
+        """The ndarray or `QuantizedArray` itself, not a copy."""
+        return self._weight
+
+    def forward(self, x: ArrayLike) -> NDArray[Any]:
+        """Multiply by the transposed weights, and add any bias. Calling the layer does the same.
+
+        Parameters
+        ----------
+        x : float array of shape (..., K)
+
+        Returns
+        -------
+        ndarray of shape (..., N), with `x`'s dtype
+        """
+        call, weight = self._name("forward"), self._weight
+        if weight.ndim != 2:
+            raise ValueError(
+                f"{call}: the weight must have shape (N, K), got {weight.shape};"
+                " for experts, call gather_forward"
+            )
+        x = as_float_array(call, "x", x)
+        if x.shape[-1:] != weight.shape[1:]:
+            raise ValueError(
+                f"{call}: x must have shape (..., {weight.shape[1]}) for a weight of shape"
+                f" {weight.shape}, got {x.shape}"
+            )
+        result = project(x, weight, self._bias, self._exact)
+        if (stats := self._stats) is not None:
+            stats.add(x)
+        return result
+
+    def __call__(self, x: ArrayLike) -> NDArray[Any]:
+        return self.forward(x)
+
+    def gather_forward(self, x: ArrayLike, indices: ArrayLike) -> NDArray[Any]:
+        """`gather_qmatmul`, for dense or quantized experts of shape (E, N, K).
+
+        Parameters
+        ----------
+        x : float array of shape (T, K), (T, 1, K) or (T, S, K)
+        indices : integer array of shape (T, S)
+
+        Returns
+        -------
+        ndarray of shape (T, S, N), with `x`'s dtype
+        """
+        call, weight, bias = self._name("gather_forward"), self._weight, self._bias
+        if weight.ndim != 3:
+            raise ValueError(f"{call}: the weight must have shape (E, N, K), got {weight.shape}")
+
+        def multiply(index: int, rows: NDArray[Any]) -> NDArray[Any]:
+            expert = weight[index] if isinstance(weight, np.ndarray) else expert_of(weight, index)
+            return project(rows, expert, None if bias is None else bias[index], self._exact)
+
+        routes = Routes(call, x, indices, weight.shape)
+        result = routes.apply(multiply)
+        if (stats := self._stats) is not None:
+            for index, _, rows in routes:
+                stats.add(rows, index)
+        return result
+
+    def embedding(self, ids: ArrayLike, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """Rows of the weights, without any bias. Only those rows are decoded.
+
+        Parameters
+        ----------
+        ids : integer array of any shape
+            From 0 to N - 1.
+        dtype : float16, bfloat16, float32 or float64
+
+        Returns
+        -------
+        ndarray of shape (*ids.shape, K)
+        """
+        call, weight = self._name("embedding"), self._weight
+        if weight.ndim != 2:
+            raise ValueError(f"{call}: the weight must have shape (N, K), got {weight.shape}")
+        chosen = float_dtype(call, dtype)
+        return to_floats(weight[as_indices(call, "ids", ids, len(weight))], chosen)
+
+    def dequantize(self, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """A new array of the weights, in float16, bfloat16, float32 or float64."""
+        return to_floats(self._weight, float_dtype(self._name("dequantize"), dtype))
+
+    def __repr__(self) -> str:
+        weight = self._weight
+        kind = (
+            f"dtype={weight.dtype}"
+            if isinstance(weight, np.ndarray)
+            else f"format={weight.format!r}"
+        )
+        options = ", bias=True" * (self._bias is not None) + ", exact=True" * self._exact
+        return f"{type(self).__name__}(shape={weight.shape}, {kind}{options})"
+
+    def _name(self, method: str) -> str:
+        return f"{type(self).__name__}.{method}"
+
+
+class QMatMul(_Layer):
+    """A weight to multiply by, quantized or dense, with no bias.
+
+    Parameters
+    ----------
+    weight : QuantizedArray or float array of shape (N, K), or (E, N, K) for experts
+        It is not copied.
+    exact : bool
+        As in `qmatmul`. Dense weights never round `x`.
+
+    Examples
+    --------
+    >>> import numpy as np, numbamm as nmm
+    >>> table = nmm.QMatMul(nmm.quantize([[-8.0, 0.0], [4.0, -8.0]], "q4_0"))
+    >>> table.forward(np.ones(2, np.float32))
+    array([-8., -4.], dtype=float32)
+    >>> table.embedding([1])
+    array([[ 4., -8.]], dtype=float32)
+    """
+
+
+class Linear(_Layer):
+    """`x @ weight.T + bias`: a `QuantMethod` with every optional ability.
+
+    Parameters
+    ----------
+    weight : QuantizedArray or float array of shape (N, K), or (E, N, K) for experts
+    bias : array of shape (N,), or (E, N) for experts, optional
+        Neither is copied, and neither is ever written to.
+    exact : bool
+        As in `qmatmul`. Dense weights never round `x`.
+
+    Examples
+    --------
+    >>> import numpy as np, numbamm as nmm
+    >>> layer = nmm.Linear(np.ones((2, 64), np.float16), bias=[0.0, 1.0])
+    >>> layer.begin_track_stats()
+    >>> layer.forward(np.ones(64, np.float32))
+    array([64., 65.], dtype=float32)
+    >>> layer.quantize_in_place("q4_0", importance=layer.end_track_stats())
+    >>> layer
+    Linear(shape=(2, 64), format='q4_0', bias=True)
+    >>> layer.with_delta(np.ones((2, 64))).forward(np.ones(64, np.float32))
+    array([128., 129.], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        weight: ArrayLike | QuantizedArray,
+        bias: ArrayLike | None = None,
+        *,
+        exact: bool = False,
+    ) -> None:
+        super().__init__(weight, exact=exact)
+        if bias is not None:
+            call, shape = type(self).__name__, self._weight.shape[:-1]
+            self._bias = as_real_array(call, "bias", bias)
+            if self._bias.shape != shape:
+                raise ValueError(f"{call}: bias must have shape {shape}, got {self._bias.shape}")
+
+    @property
+    def bias(self) -> NDArray[Any] | None:
+        return self._bias
+
+    def quantize_in_place(
+        self,
+        format: str,
+        *,
+        importance: ArrayLike | None = None,
+        bits: int | None = None,
+        group_size: int | None = None,
+    ) -> None:
+        """Replace the weights by `quantize`'s result for them. After an error, they are as before.
+
+        Weights that are already quantized are decoded first, so the two errors add up.
+        """
+        floats = self._weight if isinstance(self._weight, np.ndarray) else self.dequantize()
+        self._weight = quantize(
+            floats, format, importance=importance, bits=bits, group_size=group_size
+        )
+
+    def with_delta(
+        self,
+        delta: ArrayLike,
+        *,
+        format: str | None = None,
+        importance: ArrayLike | None = None,
+        bits: int | None = None,
+        group_size: int | None = None,
+    ) -> "Linear":
+        """A new layer with weights `weight + delta` and the same bias.
+
+        Parameters
+        ----------
+        delta : float array of the weight's shape
+        format : str, optional
+            The format of the sum. By default it is stored as the weight is, which loses any part
+            of `delta` that is much smaller than the format's steps.
+        importance, bits, group_size : optional
+            As in `quantize`.
+        """
+        call, weight = self._name("with_delta"), self._weight
+        delta = as_float_array(call, "delta", delta)
+        if delta.shape != weight.shape:
+            raise ValueError(f"{call}: delta must have shape {weight.shape}, got {delta.shape}")
+        total = to_floats(weight, working_dtype(weight, delta))
+
+        if format is None and isinstance(weight, np.ndarray):
+            if any(option is not None for option in (importance, bits, group_size)):
+                raise ValueError(
+                    f"{call}: the weight is dense, so importance, bits and group_size need a format"
+                )
+            total = rounded_sum(total, delta, weight.dtype)
+            if not np.isfinite(total).all():
+                raise ValueError(f"{call}: weight + delta must be finite in {total.dtype}")
+            return Linear(total, self._bias, exact=self._exact)
+
+        if format is None and isinstance(weight, QuantizedArray):
+            format, layout = weight.format, weight._storage.layout
+            bits = layout.bits if bits is None else bits
+            group_size = layout.group_size if group_size is None else group_size
+        assert format is not None
+        layer = Linear(rounded_sum(total, delta, total.dtype), self._bias, exact=self._exact)
+        layer.quantize_in_place(format, importance=importance, bits=bits, group_size=group_size)
+        return layer
+
+    def begin_track_stats(self) -> None:
+        """Start measuring the inputs of `forward` and `gather_forward`, from any thread."""
+        if self._stats is not None:
+            raise ValueError(
+                f"{self._name('begin_track_stats')}: already tracking; call end_track_stats first"
+            )
+        self._stats = InputStats(self._weight.shape)
+
+    def end_track_stats(self) -> NDArray[np.float64]:
+        """Stop measuring, and give `quantize`'s `importance`.
+
+        Returns
+        -------
+        float64 array of shape (K,), or (E, K) for experts
+            The mean square of each input column. A matrix that saw no input gets zeros, which
+            `quantize` takes as equal importance.
+        """
+        stats, self._stats = self._stats, None
+        if stats is None:
+            raise ValueError(
+                f"{self._name('end_track_stats')}: not tracking; call begin_track_stats first"
+            )
+        return stats.mean_squares()
