@@ -1,25 +1,46 @@
 """Fast, exact arithmetic for quantized models. Only the names in `__all__` are public."""
 
+from . import nn
 from ._errors import FormatError
 from ._version import __version__
+from .compression.average import average_gradients
+from .compression.compressor import GradientCompressor
+from .compression.config import GradientCompressionConfig
+from .compression.packet import CompressedGradient
 from .formats.table import FORMATS
 from .io import load
+from .nn import Linear, MatMul, QMatMul, QuantMethod
 from .ops.array import QuantizedArray, dequantize
 from .ops.config import show_config
+from .ops.gather import gather_qmatmul
+from .ops.matmul import matmul
 from .ops.qmatmul import qmatmul
 from .ops.quantize import quantize
 from .ops.threads import get_num_threads, set_num_threads
+from .ops.top_k import top_k
 
 __all__ = [
     "FORMATS",
+    "CompressedGradient",
     "FormatError",
+    "GradientCompressionConfig",
+    "GradientCompressor",
+    "Linear",
+    "MatMul",
+    "QMatMul",
+    "QuantMethod",
     "QuantizedArray",
     "__version__",
+    "average_gradients",
     "dequantize",
+    "gather_qmatmul",
     "get_num_threads",
     "load",
+    "matmul",
+    "nn",
     "qmatmul",
     "quantize",
     "set_num_threads",
     "show_config",
+    "top_k",
 ]

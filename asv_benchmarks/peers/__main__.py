@@ -5,7 +5,7 @@ import importlib
 
 import numbamm as nmm
 
-TABLES = ("qmatmul", "files")
+TABLES = ("qmatmul", "matmul", "experts", "top_k", "compression", "files")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

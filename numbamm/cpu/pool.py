@@ -17,7 +17,8 @@ from .compiler import Entry, entry_address
 from .cores import usable_cores
 
 MAX_THREADS = 1024
-SCRATCH_BYTES = 1 << 20
+SCRATCH_BYTES = 4 << 20
+_HUGE_PAGE = 2 << 20
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_void_p)
 # CPython's own locks put workers to sleep: they exist on every system, and need no GIL.
@@ -38,6 +39,12 @@ def launcher() -> Callable[[bytes], None]:
     _compiled(scheduler.serve)
     _compiled(scheduler.stop)
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_compiled(scheduler.launch))
+
+
+def _new_scratch() -> NDArray[np.uint8]:
+    """NumPy asks for huge pages at this size. In one, a packed block fills a cache evenly."""
+    raw = np.empty(SCRATCH_BYTES + _HUGE_PAGE, np.uint8)
+    return raw[-raw.ctypes.data % _HUGE_PAGE :][:SCRATCH_BYTES]
 
 
 class _Pool:
@@ -67,7 +74,7 @@ class _Pool:
             self._threads.append(thread)
 
     def _work(self, worker: int) -> None:
-        scratch = aligned_bytes(SCRATCH_BYTES)
+        scratch = _new_scratch()
         self._serve(self.words.ctypes.data, worker, scratch.ctypes.data)
 
     def stop(self) -> None:
@@ -78,7 +85,7 @@ class _Pool:
 
 class _Caller(threading.local):
     def __init__(self) -> None:
-        self.scratch = aligned_bytes(SCRATCH_BYTES)
+        self.scratch = _new_scratch()
 
 
 caller = _Caller()

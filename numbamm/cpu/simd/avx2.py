@@ -102,6 +102,9 @@ class Avx2(Portable):
     def float_to_half(self, value: Value) -> Value:
         return value.to(np.float16).view(np.uint16)
 
+    def permute(self, words: Value, order: Value) -> Value:
+        return call("llvm.x86.avx2.permd", np.int32, 8, words, order)
+
     def pin(self, vector: Value) -> Value:
         signature = ir.FunctionType(vector.ir.type, [vector.ir.type])
         return Value(builder().asm(signature, "", "=x,0", [vector.ir], True), vector.dtype)

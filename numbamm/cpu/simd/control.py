@@ -27,7 +27,7 @@ class Var:
         builder().store(new.ir, self._slot)
 
 
-def loop(stop: Value | int, *, start: Value | int = 0, step: int = 1) -> Iterator[Value]:
+def loop(stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) -> Iterator[Value]:
     """Use as `for index in loop(count)`. The body is emitted once, and must not `break`."""
     emit = builder()
     index = Var(constant(0, np.intp) + start)

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .values import Value, builder, constant, intrinsic, signed_byte, table_address, where
+from .values import (
+    Value,
+    builder,
+    constant,
+    from_lanes,
+    intrinsic,
+    signed_byte,
+    table_address,
+    where,
+)
 
 
 class ByteDot:
@@ -103,6 +112,10 @@ class Portable:
         special = where(size > 0x7F800000, constant(0x7E00, np.uint32), 0x7C00)
         magnitude = where(size >= 143 << 23, special, where(size < 113 << 23, tiny, normal))
         return (magnitude | bits >> 16 & 0x8000).to(np.uint16)
+
+    def permute(self, words: Value, order: Value) -> Value:
+        """The int32 lanes of `words` that the lanes of `order` name."""
+        return from_lanes([words.lane(order[lane]) for lane in range(order.lanes)])
 
     def pin(self, vector: Value) -> Value:
         """The same vector, computed here and held in a register.

@@ -111,6 +111,10 @@ class Value:
             return Value(builder().extract_element(self.ir, _LANE(lanes)), self.dtype)
         return shuffle(self, self, range(self.lanes)[lanes] if isinstance(lanes, slice) else lanes)
 
+    def lane(self, number: "Value") -> "Value":
+        """The lane that a run-time number names."""
+        return Value(builder().extract_element(self.ir, number.ir), self.dtype)
+
     def splat(self, lanes: int) -> "Value":
         """This scalar in every lane."""
         if self.lanes == lanes:
@@ -184,6 +188,13 @@ def shuffle(first: Value, second: Value, lanes: Sequence[int]) -> Value:
     """Choose lanes from two vectors laid end to end."""
     chosen = constant(lanes, np.int32).ir
     return Value(builder().shuffle_vector(first.ir, second.ir, chosen), first.dtype)
+
+
+def from_lanes(scalars: Sequence[Value]) -> Value:
+    vector = constant(0, scalars[0].dtype, len(scalars)).ir
+    for lane, scalar in enumerate(scalars):
+        vector = builder().insert_element(vector, scalar.ir, _LANE(lane))
+    return Value(vector, scalars[0].dtype)
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
