@@ -49,9 +49,7 @@ def compare(name: str, shape: tuple[int, int], rows: int) -> tuple[float, float]
                     [blocks] * copies, layout.ggml_type, x, nmm.get_num_threads(), repack
                 )
                 peers[label] = stack.enter_context(contextlib.closing(peer))
-        times = race(
-            {"ours": lambda: [nmm.qmatmul(x, q) for q in weights], **peers}, rounds=4, seconds=0.05
-        )
+        times = race({"ours": lambda: [nmm.qmatmul(x, q) for q in weights], **peers})
         for peer in peers.values():
             if not np.linalg.norm(peer.result() - ours) < 0.03 * np.linalg.norm(ours):
                 raise RuntimeError(f"numbamm and ggml disagree on {name}")

@@ -10,24 +10,39 @@ from numbamm import get_num_threads
 from numbamm.cpu.kernel import Task, kernel
 from numbamm.cpu.simd import Int64s, Pointer, Value, Var, constant, isa, lane_sum, loop, tile
 
-_SETTLE_SECONDS = 0.12  # OpenBLAS's and OpenMP's idle workers spin for about this long
-
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 3, seconds: float = 0.1
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 7, seconds: float = 0.03
 ) -> dict[str, float]:
-    """Each contender's best time. They take turns, so a slow spell of the machine hits them all."""
-    best = dict.fromkeys(contenders, float("inf"))
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            time.sleep(_SETTLE_SECONDS)
-            deadline, calls = time.perf_counter() + seconds, 0
-            while calls < 2 or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                run()
-                best[name] = min(best[name], time.perf_counter() - start)
-                calls += 1
-    return best
+    """Each contender's typical time.
+
+    They take short turns, and a turn's time is that of its best call. A shared host runs fast and
+    slow by spells, so turns are compared within a round before the median over rounds is taken.
+    """
+    times = np.array([[_turn(run, seconds) for run in contenders.values()] for _ in range(rounds)])
+    pace = np.exp(np.log(times).mean(axis=1, keepdims=True))
+    typical = np.median(times / pace, axis=0) * np.median(pace)
+    return dict(zip(contenders, typical.tolist(), strict=True))
+
+
+def _turn(run: Callable[[], object], seconds: float) -> float:
+    _wait_for_idle_threads()
+    times: list[float] = []
+    # A short call is repeated, so that waking its threads is not held against it.
+    while sum(times) < seconds or (len(times) < 2 and times[0] < 0.1):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _wait_for_idle_threads() -> None:
+    """OpenBLAS's and OpenMP's workers spin for a while after a call, and would slow the next."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
