@@ -1,0 +1,97 @@
+"""qmatmul, quantize and dequantize: time, peak memory and compile time."""
+
+import numpy as np
+
+import numbamm as nmm
+
+FORMATS = ["q4_0", "q4_k", "q6_k", "q8_0"]
+ENCODABLE = [name for name, format in nmm.FORMATS.items() if format.can_quantize]
+SIZE = 4096
+
+
+def _gaussian(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _weights(name: str) -> nmm.QuantizedArray:
+    """Repeated rows, so that making them needs no more memory than holding them."""
+    return nmm.quantize(_gaussian(16, SIZE), name)[np.arange(SIZE) % 16]
+
+
+class Qmatmul:
+    params = (ENCODABLE, [1, 8, 256])
+    param_names = ("format", "rows")
+
+    def setup(self, name: str, rows: int) -> None:
+        # A few rows are bound by memory, so they go through more weights than a cache holds.
+        self.weights = [_weights(name) for _ in range(12 if rows <= 8 else 1)]
+        self.x = _gaussian(rows, SIZE)
+        nmm.qmatmul(self.x, self.weights[0])
+
+    def time_qmatmul(self, name: str, rows: int) -> None:
+        for q in self.weights:
+            nmm.qmatmul(self.x, q)
+
+
+class OneMatrix:
+    params = (FORMATS, [1, 256], [False, True])
+    param_names = ("format", "rows", "exact")
+
+    def setup(self, name: str, rows: int, exact: bool) -> None:
+        self.q, self.x = _weights(name), _gaussian(rows, SIZE)
+        nmm.qmatmul(self.x, self.q, exact=exact)
+
+    def time_qmatmul(self, name: str, rows: int, exact: bool) -> None:
+        nmm.qmatmul(self.x, self.q, exact=exact)
+
+    peakmem_qmatmul = time_qmatmul
+
+
+class SmallCall:
+    def setup(self) -> None:
+        self.q, self.x = nmm.quantize(_gaussian(64, 256), "q4_k"), _gaussian(256)
+        nmm.qmatmul(self.x, self.q)
+
+    def time_qmatmul(self) -> None:
+        nmm.qmatmul(self.x, self.q)
+
+
+class Codec:
+    params = ENCODABLE
+    param_names = ("format",)
+
+    def setup(self, name: str) -> None:
+        self.w = _gaussian(512, SIZE)
+        self.q = nmm.quantize(self.w, name)
+        nmm.dequantize(self.q)
+
+    def time_quantize(self, name: str) -> None:
+        nmm.quantize(self.w, name)
+
+    def time_dequantize(self, name: str) -> None:
+        nmm.dequantize(self.q)
+
+
+class FirstCall:
+    """A new process's first product, with an empty kernel cache and with a full one."""
+
+    params = (FORMATS, ["cold", "warm"])
+    param_names = ("format", "cache")
+    repeat = 2
+
+    def timeraw_first_qmatmul(self, name: str, cache: str) -> tuple[str, str]:
+        setup = f"""
+            import os, subprocess, sys, tempfile
+            import numpy as np
+            import numbamm as nmm
+            folder = tempfile.TemporaryDirectory()
+            os.environ["NUMBAMM_CACHE_DIR"] = folder.name
+            call = '''if True:
+                import numpy as np, numbamm as nmm
+                blocks = np.zeros((16, nmm.FORMATS[{name!r}].block_bytes), np.uint8)
+                q = nmm.QuantizedArray.from_blocks(blocks, {name!r})
+                nmm.qmatmul(np.ones(q.shape[1], np.float32), q)'''
+            if {cache == "warm"}:
+                subprocess.run([sys.executable, "-c", call], check=True)
+        """
+        return "exec(call, {})", setup
