@@ -29,7 +29,7 @@ class Layout:
     fields: np.dtype[np.void]
     streams: Mapping[str, int] = field(default_factory=dict)  # fields that are read after `deal`
     block_size: int  # 32, 64, 128 or 256
-    group_size: int = 32  # 16 or 32
+    group_size: int = 32  # 16 or 32, unless there is `by_column`
 
     bits: int
     codes: Reader
@@ -45,6 +45,8 @@ class Layout:
     float_scale: Reader | None = None  # instead of `scales`: one group's, as float32
     dmin: Callable[[Block], Any] | None = None
     minimums: Reader | None = None  # below 128
+    # Instead of all these, for scales that integer sums can't follow: from a value to its weight.
+    by_column: Callable[[Block, int, Any], Any] | None = None
 
     def __repr__(self) -> str:
         return " ".join([self.name, *(f"{key}={value}" for key, value in self.parameters.items())])
@@ -60,7 +62,13 @@ class Layout:
     @property
     def scale_span(self) -> int:
         """How many weights share a scale."""
-        return self.group_size if self.scales or self.float_scale else self.block_size
+        has_groups = self.scales or self.float_scale or self.by_column
+        return self.group_size if has_groups else self.block_size
+
+    @property
+    def needs_floats(self) -> bool:
+        """Whether products must keep their activations in floats."""
+        return bool(self.small_float or self.by_column)
 
     @property
     def value_range(self) -> tuple[float, float]:
@@ -102,7 +110,10 @@ class Layout:
         if self.float_scale:
             scale = scale * self.float_scale(block, group)
         codes = self.codes(block, index)
-        columns = [scale * self._value(block, codes >> 8 * byte & 255) for byte in range(4)]
+        values = [self._value(block, codes >> 8 * byte & 255) for byte in range(4)]
+        if self.by_column:
+            return [self.by_column(block, 4 * index + i, value) for i, value in enumerate(values)]
+        columns = [scale * value for value in values]
         if not self.dmin:
             return columns
         offset = self.dmin(block)

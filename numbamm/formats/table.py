@@ -6,14 +6,21 @@ from types import MappingProxyType
 from typing import Any
 
 from . import ggml
+from .families import FAMILIES, variant
 from .layout import Layout
 
 LAYOUTS: Mapping[str, Layout] = {layout.name: layout for layout in ggml.LAYOUTS}
 
+# LAYOUTS has GGUF's formats. A family's name stands for its usual variant.
+_NAMED = {**LAYOUTS, **{name: variant(name) for name in FAMILIES}}
+
 
 @dataclass(frozen=True)
 class Format:
-    """The public description of a format: a block of `block_size` weights takes `block_bytes`."""
+    """The public description of a format: a block of `block_size` weights takes `block_bytes`.
+
+    Where a format has variants, the sizes are those of its usual one.
+    """
 
     name: str
     summary: str
@@ -46,7 +53,7 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
             name: Format(
                 name, f.summary, f.block_size, f.block_bytes, f.ggml_type is not None, f.encodable
             )
-            for name, f in LAYOUTS.items()
+            for name, f in _NAMED.items()
         }
     )
 )
@@ -58,4 +65,4 @@ def find_layout(call: str, name: object) -> Layout:
         raise TypeError(f"{call}: format must be a name such as 'q4_k', got {type(name).__name__}")
     if name not in FORMATS:
         raise ValueError(f"{call}: unknown format {name!r}; the formats are {', '.join(FORMATS)}")
-    return LAYOUTS[name.lower()]
+    return _NAMED[name.lower()]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .checkpoint import Checkpoint, Contents
 from .choice import SUFFIXES, choose
+from .dialects import join_layers, rules_for
 from .files import quoted, refusal
 from .folder import Folder, Source, stays_inside
 from .gguf import read_gguf
@@ -30,6 +31,9 @@ def load(
 ) -> Checkpoint:
     """Open a safetensors or GGUF model. The files are memory-mapped, and only headers are read.
 
+    A layer quantized by GPTQ, AWQ, bitsandbytes, HQQ, MLX, ModelOpt or compressed-tensors, or in
+    FP8 or MXFP4, appears as one `QuantizedArray` of shape (N, K) under `<layer>.weight`.
+
     Parameters
     ----------
     path_or_hub_id : str or path
@@ -48,8 +52,8 @@ def load(
     Raises
     ------
     FormatError
-        A file is damaged or unsupported. A tensor of an unsupported type raises this only when
-        it is looked up.
+        A file is damaged or unsupported. A tensor of an unsupported type, or a damaged quantized
+        layer, raises this only when it is looked up.
     FileNotFoundError
         The model, or one of its shards, does not exist.
     ConnectionError
@@ -108,6 +112,8 @@ def _is_meant_as_path(text: str) -> bool:
 
 
 def _read(source: Source, name: str) -> Contents:
+    # The config comes first, so that a dialect that we refuse is never downloaded.
+    rules = [] if name.lower().endswith(".gguf") else rules_for(source, name)
     path = source.fetch(name)
     with path.open("rb") as file:
         start = file.read(32)
@@ -117,6 +123,6 @@ def _read(source: Source, name: str) -> Contents:
             raise refusal(path, problem)
     if start.startswith(MAGIC) or name.lower().endswith(".gguf"):
         return read_gguf(source, name, path)
-    if name.lower().endswith(".json"):
-        return read_index(source, name, path)
-    return read_safetensors(path)
+    is_index = name.lower().endswith(".json")
+    contents = read_index(source, name, path) if is_index else read_safetensors(path)
+    return join_layers(path, contents, rules)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..cpu.dequantize import decode_panels
+from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, PanelRows
 from ..formats.storage import Storage
 from ..formats.table import find_layout
@@ -16,6 +17,7 @@ from .arguments import as_array, float_dtype, integer
 from .indexing import select_rows
 
 _USE_TRANSPOSE = "a QuantizedArray has shape (N, K): write x @ q.T, or qmatmul(x, q)"
+_REORDERED_AT_ONCE = 1 << 16
 
 
 class QuantizedArray:
@@ -67,38 +69,63 @@ class QuantizedArray:
         blocks : uint8 array of shape (..., N, bytes per row)
             It is copied, unless it lies in a read-only file map, which is read on first use.
         format : str
-            A name in `FORMATS`.
+            A name in `FORMATS`, of a format that GGUF has.
         shape : sequence of int, optional
             The logical shape, if the rows were padded to whole blocks.
         """
         layout = find_layout("from_blocks", format)
-        data = as_array("from_blocks", "blocks", blocks)
+        _require_gguf("from_blocks", layout)
+        return cls._of_blocks("from_blocks", layout, blocks, shape)
+
+    @classmethod
+    def _of_blocks(
+        cls,
+        call: str,
+        layout: Layout,
+        blocks: ArrayLike,
+        shape: Sequence[int] | None,
+        group_size: int | None = None,
+        order: NDArray[np.intp] | None = None,
+    ) -> "QuantizedArray":
+        data = as_array(call, "blocks", blocks)
         if data.dtype != np.uint8:
-            raise TypeError(f"from_blocks: blocks must be uint8, got {data.dtype}")
+            raise TypeError(f"{call}: blocks must be uint8, got {data.dtype}")
         if data.ndim == 0 or data.shape[-1] % layout.block_bytes:
             raise ValueError(
-                f"from_blocks: a row of {layout.name} is a multiple of {layout.block_bytes} bytes,"
+                f"{call}: a row of {layout.name} is a multiple of {layout.block_bytes} bytes,"
                 f" got shape {data.shape}"
             )
         *leading, row_bytes = data.shape
         count = row_bytes // layout.block_bytes
         padded = (*leading, count * layout.block_size)
         if shape is not None and not isinstance(shape, Sequence | np.ndarray):
-            raise TypeError(f"from_blocks: shape must be a sequence, got {type(shape).__name__}")
-        sizes = tuple(
-            integer("from_blocks", "shape", n) for n in (padded if shape is None else shape)
-        )
+            raise TypeError(f"{call}: shape must be a sequence, got {type(shape).__name__}")
+        sizes = tuple(integer(call, "shape", n) for n in (padded if shape is None else shape))
         fits = sizes and sizes[-1] >= 0 and layout.blocks_in(sizes[-1]) == count
         if not fits or sizes[:-1] != padded[:-1]:
             raise ValueError(
-                f"from_blocks: the blocks hold shape {padded}, of which only the last block of each"
+                f"{call}: the blocks hold shape {padded}, of which only the last block of each"
                 f" row may be padding, got shape {sizes}"
             )
         rows = data.reshape(math.prod(leading), row_bytes)
-        return cls._over(Storage.from_blocks(layout, rows), sizes)
+        return cls._over(Storage.from_blocks(layout, rows, group_size, order), sizes)
+
+    @staticmethod
+    def _restore(description: dict[str, Any], parts: dict[str, NDArray[Any]]) -> "QuantizedArray":
+        """Pickles name this method, so it stays for ever."""
+        from .stored import put_together  # that module needs this one
+
+        return put_together(description, parts)
 
     def to_blocks(self) -> NDArray[np.uint8]:
-        """A copy in GGUF's bytes, of shape (..., N, bytes per row), with K padded."""
+        """A copy in GGUF's bytes, of shape (..., N, bytes per row), with K padded.
+
+        Raises ValueError for a format that GGUF lacks.
+        """
+        _require_gguf("to_blocks", self._storage.layout)
+        return self._blocks()
+
+    def _blocks(self) -> NDArray[np.uint8]:
         data = self._storage.blocks(np.arange(self._rows) + self._first_row)
         return data.reshape(*self._shape[:-1], data.shape[-1])
 
@@ -118,6 +145,16 @@ class QuantizedArray:
     def format(self) -> str:
         """The format's name, in lower case."""
         return self._storage.layout.name
+
+    @property
+    def bits(self) -> int:
+        """The width of a weight's code. The scales come on top."""
+        return self._storage.layout.bits
+
+    @property
+    def group_size(self) -> int:
+        """How many neighbouring weights of a row share a scale; K if they all do."""
+        return self._storage.group_size
 
     @property
     def nbytes(self) -> int:
@@ -141,8 +178,7 @@ class QuantizedArray:
         shape, rows = (*chosen.shape, self._shape[-1]), chosen.reshape(-1) + self._first_row
         if rows.size and (np.diff(rows) == 1).all():
             return self._over(self._storage, shape, int(rows[0]))
-        storage = Storage.from_blocks(self._storage.layout, self._storage.blocks(rows))
-        return self._over(storage, shape)
+        return self._over(self._storage.take(rows), shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -155,7 +191,11 @@ class QuantizedArray:
     __rmatmul__ = __matmul__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Public names and GGUF's bytes only, so that pickles outlive any change inside.
+        # Lasting names and documented bytes only, so that pickles outlive any change inside.
+        if self._storage.layout.ggml_type is None:
+            from .stored import take_apart  # that module needs this one
+
+            return QuantizedArray._restore, take_apart(self)
         restore = functools.partial(QuantizedArray.from_blocks, shape=self._shape)
         return restore, (self.to_blocks(), self.format)
 
@@ -173,7 +213,10 @@ class QuantizedArray:
         return math.prod(self._shape[:-1])
 
     def _panel_rows(self) -> PanelRows:
-        """This array as the kernels read it, repacked if this is its first use."""
+        """This array as the kernels read it, repacked if this is its first use.
+
+        Its columns are in the order of `_storage.order`, if there is one.
+        """
         if self._packed is None:
             panels = self._storage.panels(self._first_row, self._rows)
             skipped = self._first_row % PANEL_ROWS
@@ -215,7 +258,7 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike = np.float32) -> NDArray[Any]
     ----------
     q : QuantizedArray
     dtype : float16, bfloat16, float32 or float64
-        The float32 values are exactly ggml's. The other dtypes are converted from them.
+        GGUF's formats give exactly ggml's float32 values. Other dtypes are converted from float32.
 
     Returns
     -------
@@ -232,4 +275,22 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike = np.float32) -> NDArray[Any]
     out = np.empty(q.shape, float_dtype("dequantize", dtype))
     if out.size:
         decode_panels(q._panel_rows(), out)
+        if q._storage.order is not None:
+            _restore_columns(out.reshape(-1, q.shape[-1]), q._storage.order)
     return out
+
+
+def _restore_columns(matrix: NDArray[Any], order: NDArray[np.intp]) -> None:
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    step = -(-_REORDERED_AT_ONCE // len(order))
+    for top in range(0, len(matrix), step):
+        matrix[top : top + step] = matrix[top : top + step].take(places, axis=1, mode="wrap")
+
+
+def _require_gguf(call: str, layout: Layout) -> None:
+    if layout.ggml_type is None:
+        raise ValueError(
+            f"{call}: GGUF has no {layout.name} blocks; save such an array to safetensors, or"
+            " quantize it again in a format whose `in_gguf` is true"
+        )

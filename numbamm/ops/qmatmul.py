@@ -39,6 +39,7 @@ def qmatmul(
     exact : bool
         Keep `x` in floats. Otherwise it is rounded to int8 block by block, as ggml does, which
         is faster and adds an error of about 0.6%; a row with a NaN or an infinity then gives NaN.
+        fp8 is always exact, as are the rare variants whose scales change within 32 weights.
 
     Returns
     -------
@@ -72,12 +73,14 @@ def qmatmul(
             raise TypeError(f"qmatmul: out must have x's dtype, {dtype}, got {out.dtype}")
 
     x = np.ascontiguousarray(x, dtype)
+    if q._storage.order is not None:
+        x = x.take(q._storage.order, axis=-1, mode="wrap")  # the mode that checks least
     result = out if out is not None and _can_fill(out, x) else np.empty(shape, dtype)
     if not columns:
         result[...] = 0.0 * factor + (0.0 if bias is None else np.asarray(bias))
     elif result.size:
         weights = q._panel_rows()
-        multiply = multiply_exact if exact or weights.layout.small_float else multiply_rounded
+        multiply = multiply_exact if exact or weights.layout.needs_floats else multiply_rounded
         multiply(x, weights, padded_bias, factor, result)
     if out is None or out is result:
         return result

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..cpu.quantize.encode import encode_panels, encoder_for
+from ..formats.families import FAMILIES, WHOLE_SPANS, variant
 from ..formats.layout import Layout
 from ..formats.panels import empty_panels
 from ..formats.storage import Storage
@@ -38,7 +39,9 @@ def quantize(
     importance : array of shape (K,), or (..., K) with a row for each matrix, optional
         How much each column's error counts, usually the mean square of its inputs.
     bits, group_size : int, optional
-        For formats that offer a choice. Where a format fixes them, they must be its own.
+        affine and hqq take 2, 3, 4 (the default), 5, 6 or 8 bits, and hqq also 1. They, nf4, fp4
+        and fp8 take groups of 32, 64 or 128; the default is 64, or 128 for fp8. Where a format
+        fixes these, they must be its own.
 
     Returns
     -------
@@ -54,16 +57,11 @@ def quantize(
     >>> import numpy as np, numbamm as nmm
     >>> nmm.quantize(np.random.default_rng(0).normal(size=(8, 576)), "Q4_K")
     QuantizedArray(shape=(8, 576), format='q4_k')
+    >>> q = nmm.quantize(np.ones((8, 576)), "affine", bits=3, group_size=32)
+    >>> q.bits, q.group_size
+    (3, 32)
     """
-    layout = find_layout("quantize", format)
-    if not layout.encodable:
-        raise ValueError(f"quantize: {layout.name} can be loaded and multiplied, but not made")
-    for name, given, own in (
-        ("bits", bits, layout.bits),
-        ("group_size", group_size, layout.scale_span),
-    ):
-        if given is not None and integer("quantize", name, given) != own:
-            raise ValueError(f"quantize: {layout.name} has {name}={own}, got {given}")
+    layout = _choose_layout(format, bits, group_size)
     weights = as_float_array("quantize", "w", w)
     if weights.ndim < 2:
         raise ValueError(f"quantize: w must have shape (..., N, K), got {weights.shape}")
@@ -74,6 +72,24 @@ def quantize(
     if matrix.size and not encode_panels(layout, matrix, priorities, panels):
         _refuse(layout, matrix, weights.shape)
     return QuantizedArray._over(Storage(layout, panels), weights.shape)
+
+
+def _choose_layout(format: str, bits: int | None, group_size: int | None) -> Layout:
+    usual = find_layout("quantize", format)
+    if not usual.encodable:
+        raise ValueError(f"quantize: {usual.name} can be loaded and multiplied, but not made")
+    family, chosen = FAMILIES.get(usual.name), {}
+    widths = family.choices.get("bits") if family else None
+    for name, given, parameter, allowed in (
+        ("bits", bits, "bits", widths or (usual.bits,)),
+        ("group_size", group_size, "span", WHOLE_SPANS if family else (usual.scale_span,)),
+    ):
+        if given is not None and integer("quantize", name, given) not in allowed:
+            choices = " or ".join(map(str, allowed))
+            raise ValueError(f"quantize: {usual.name} has {name}={choices}, got {given}")
+        if given is not None and parameter in usual.parameters:
+            chosen[parameter] = int(given)
+    return variant(usual.name, **chosen) if family else usual
 
 
 def _priorities(

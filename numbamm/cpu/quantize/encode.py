@@ -12,13 +12,14 @@ from ..kernel import Task, kernel
 from ..simd import Bytes, Floats, Int64s, Pointer, Value, Var, constant, inlined, loop, tile
 from ..strips import LANES, STRIPS, Strip, panel_block_bytes
 from .block import Draft
+from .families import family_encoder
 from .ggml import Encoder, ggml_encoder
 
 _TASK_WEIGHTS = 1 << 15
 
 
 def encoder_for(layout: Layout) -> Encoder:
-    return ggml_encoder(layout)
+    return family_encoder(layout) if layout.ggml_type is None else ggml_encoder(layout)
 
 
 def encode_panels(

@@ -1,0 +1,10 @@
+"""The makers' ways of spreading a quantized layer over several tensors.
+
+`recognition` picks rules from a model's config, and each maker's module has its own. They read a
+`Layer` and describe it to `repacking`, which does no work until rows are first used.
+"""
+
+from .layers import join_layers
+from .recognition import rules_for
+
+__all__ = ["join_layers", "rules_for"]
