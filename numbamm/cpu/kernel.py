@@ -6,11 +6,9 @@ import struct
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from . import compiler, pool
-from .scheduler import JOB_HEADER, NONE, array_data
-from .simd import Pointer, Value, Var, address_of, constant, pointer_at, when
+from .scheduler import FIRST_ARRAY, FIRST_NUMBER, OBJECTS, WORDS, array_in
+from .simd import Pointer, Value, pointer_at
 
 Task: TypeAlias = Callable[..., None]
 _NUMBER_CODES = {int: "q", float: "d"}
@@ -40,7 +38,7 @@ class Kernel:
         _, scratch, *kinds = (p.annotation for p in inspect.signature(task).parameters.values())
         dtypes = [kind.__metadata__[0] for kind in kinds if kind not in _NUMBER_CODES]
         numbers = kinds[len(dtypes) :]
-        codes = "q" * (JOB_HEADER + len(dtypes)) + "".join(_NUMBER_CODES[kind] for kind in numbers)
+        codes = "q" * FIRST_NUMBER + "".join(_NUMBER_CODES[kind] for kind in numbers)
         self._arrays = len(dtypes)
         self._pack = struct.Struct(codes).pack
         unpack = functools.partial(_unpack, scratch.__metadata__[0], dtypes, numbers)
@@ -55,8 +53,8 @@ class Kernel:
         is a null pointer. Nothing is checked. A single task runs on the calling thread.
         """
         workers = pool.pool_words() if tasks > 1 else None
-        arrays = workers, pool.caller.scratch, None, *arguments[: self._arrays]
-        self._launch(self._pack(self._address, tasks, *map(id, arrays), *arguments[self._arrays :]))
+        words = self._pack(self._address, tasks, *arguments[self._arrays :])
+        self._launch(words, (None, workers, pool.caller.scratch) + arguments)  # noqa: RUF005
 
     def assembly(self) -> str:
         return compiler.assembly(self._entry)
@@ -70,15 +68,9 @@ def _unpack(
     index: Value,
     scratch: Value,
 ) -> tuple[Pointer | Value, ...]:
-    """A task's arguments, from its job's words."""
-    words = job + JOB_HEADER
-    arrays = [_array(words[place], job[NONE], dtype) for place, dtype in enumerate(dtypes)]
-    rest = [words.cast(kind)[place] for place, kind in enumerate(numbers, len(dtypes))]
+    """A task's arguments, from its job."""
+    arrays = [
+        array_in(job[OBJECTS], place, dtype) for place, dtype in enumerate(dtypes, FIRST_ARRAY)
+    ]
+    rest = [pointer_at(job[WORDS], kind)[place] for place, kind in enumerate(numbers, FIRST_NUMBER)]
     return index, pointer_at(scratch, scratch_dtype), *arrays, *rest
-
-
-def _array(array_id: Value, none_id: Value, dtype: Any) -> Pointer:
-    address = Var(constant(0, np.intp))
-    with when(array_id != none_id):
-        address.value = address_of(array_data(array_id, dtype))
-    return pointer_at(address.value, dtype)

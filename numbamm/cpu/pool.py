@@ -34,11 +34,11 @@ def _compiled(function: Callable[..., None]) -> int:
 
 
 @functools.cache
-def launcher() -> Callable[[bytes], None]:
+def launcher() -> Callable[[bytes, tuple[object, ...]], None]:
     """What runs a packed job. The workers' code loads with it, so no later call compiles any."""
     _compiled(scheduler.serve)
     _compiled(scheduler.stop)
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_compiled(scheduler.launch))
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)(_compiled(scheduler.launch))
 
 
 def _new_scratch() -> NDArray[np.uint8]:

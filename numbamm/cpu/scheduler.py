@@ -5,12 +5,28 @@ stopped or missing worker costs speed and never blocks it.
 """
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from .simd import Int64s, Pointer, Value, address_of, inlined, isa, pointer_at, tile
+from .simd import (
+    Int64s,
+    Pointer,
+    Value,
+    Var,
+    address_of,
+    constant,
+    inlined,
+    isa,
+    pointer_at,
+    stack,
+    tile,
+    when,
+)
 from .simd.system import atomic_add, atomic_load, atomic_swap, call_address, relax
 
-# A job's first words; its kernel's arguments follow. Arrays are given by `id`.
-ENTRY, TASKS, POOL, SCRATCH, NONE, JOB_HEADER = range(6)
+# A job is two addresses: of its words, and of a Python tuple that holds its arrays.
+WORDS, OBJECTS = range(2)
+ENTRY, TASKS, FIRST_NUMBER = range(3)  # the words
+NONE, POOL, SCRATCH, FIRST_ARRAY = range(4)  # the tuple
 
 # A pool's words. Those that threads contend for have a cache line each.
 LINE = 16
@@ -22,20 +38,28 @@ ASLEEP, LOCK = range(2)
 
 _SPINS_PER_YIELD = 4 * isa.spins_per_microsecond
 _SPINS_BEFORE_SLEEP = 200 * isa.spins_per_microsecond
-_OBJECT_HEADER = object.__basicsize__
 
 
-def array_data(array_id: Value, dtype: np.dtype[np.generic]) -> Pointer:
-    """An ndarray's data, the first field after its object header, as `PyArray_DATA` reads it.
+def array_in(objects: Value, place: int, dtype: DTypeLike) -> Pointer:
+    """The data of an ndarray in a tuple, or null for None.
 
-    Asking for the address in Python takes a microsecond an array, more than a small kernel does.
+    These are the reads that C's `PyTuple_GET_ITEM` and `PyArray_DATA` make. Asking for an address
+    in Python takes a microsecond an array, which is more than a small kernel does.
     """
-    return pointer_at(pointer_at(array_id + _OBJECT_HEADER, np.intp)[0], dtype)
+    items = pointer_at(objects + tuple.__basicsize__, np.intp)
+    address = Var(constant(0, np.intp))
+    with when(items[place] != items[NONE]):
+        address.value = pointer_at(items[place] + object.__basicsize__, np.intp)[0]
+    return pointer_at(address.value, dtype)
 
 
 @tile
-def _data(array_id: Value) -> Pointer:
-    return array_data(array_id, np.dtype(np.int64))
+def _open_job(words: Pointer, objects: Value) -> tuple[Value, Pointer, Value]:
+    """The address of a job, its pool, and the address of the caller's scratch."""
+    job = stack(np.intp, 2)
+    job[WORDS], job[OBJECTS] = address_of(words), objects
+    scratch = address_of(array_in(objects, SCRATCH, np.uint8))
+    return address_of(job), array_in(objects, POOL, np.int64), scratch
 
 
 @tile
@@ -46,12 +70,12 @@ def _words_at(address: Value) -> Pointer:
 _address = tile(address_of)
 
 
-def launch(job: Int64s, _index: int, _scratch: int) -> None:
+def launch(words: Int64s, objects: int, _scratch: int) -> None:
     """Run every task of a job. One job at a time has the workers; any other runs alone."""
-    tasks, scratch = job[TASKS], _address(_data(job[SCRATCH]))
-    if tasks > 1 and job[POOL] != job[NONE] and not atomic_swap(_data(job[POOL]) + BUSY, 1):
-        pool = _data(job[POOL])
-        pool[JOB], pool[FINISHED] = _address(job), 0
+    job, pool, scratch = _open_job(words, objects)
+    tasks = words[TASKS]
+    if _address(pool) and not atomic_swap(pool + BUSY, 1):
+        pool[JOB], pool[FINISHED] = job, 0
         atomic_swap(pool + UNCLAIMED, tasks)
         for worker in range(min(pool[WORKERS], tasks - 1)):
             _wake(pool, pool + FIRST_WORKER + LINE * worker)
@@ -62,7 +86,7 @@ def launch(job: Int64s, _index: int, _scratch: int) -> None:
         atomic_swap(pool + BUSY, 0)
     else:
         for index in range(tasks):
-            call_address(job[ENTRY], _address(job), index, scratch)
+            call_address(words[ENTRY], job, index, scratch)
 
 
 def serve(pool: Int64s, worker: int, scratch: int) -> None:
@@ -91,8 +115,8 @@ def _take_tasks(pool: Int64s, scratch: int) -> int:
         unclaimed = atomic_add(pool + UNCLAIMED, -1)
         if unclaimed > 0:
             # Read only now: an unfinished claim is what keeps this job alive.
-            job = _words_at(pool[JOB])
-            call_address(job[ENTRY], pool[JOB], job[TASKS] - unclaimed, scratch)
+            words = _words_at(_words_at(pool[JOB])[WORDS])
+            call_address(words[ENTRY], pool[JOB], words[TASKS] - unclaimed, scratch)
             taken += 1
             atomic_add(pool + FINISHED, 1)
     return taken

@@ -73,7 +73,7 @@ def _trits(block: Block, index: int) -> Any:
     pairs = block.word(field, word).view(np.uint16)
     low, high = pairs * (3**digit << 8), (pairs & 0xFF00) * 3**digit
     low, high = ((half.astype(np.uint32) * 3 >> 16).astype(np.uint16) for half in (low, high))
-    return (low | high << 8).view(np.uint32)
+    return low.view(np.uint32) | high.view(np.uint32) << 8
 
 
 def _nvfp4_scale(block: Block, group: int) -> Any:

@@ -16,7 +16,7 @@ from ...formats.panels import PANEL_ROWS, PanelRows
 from .. import pool
 from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel
-from ..simd import Bytes, Doubles, Pointer, Value, Var, cases, constant, loop, minimum, tile
+from ..simd import Bytes, Doubles, Int64s, Pointer, Value, Var, cases, constant, loop, minimum, tile
 from ..strips import panel_block_bytes
 from .activations import TILE_ROWS, round_rows
 from .operands import expand_block, expanded_block_bytes
@@ -39,33 +39,49 @@ def multiply_rounded(
     out: NDArray[Any],
 ) -> None:
     layout, panels, skipped, width, columns = weights
-    rows, (count, blocks) = x.size // columns, panels.shape
-    work = np.empty(rows * (8 + blocks * scheme_for(layout).record_size), np.uint8)
-    step = -(-_ROUNDED_PER_TASK // columns)
-    round_rows(layout, x.dtype).run(-(-rows // step), x, work, rows, columns, step)
-    tasks, parts, row_step = _share_out(rows, count, columns, pool.thread_count())
-    sizes = rows, skipped, width, blocks, parts, row_step
-    _multiply(layout).run(tasks, panels, work, bias, out, DTYPE_CODES[out.dtype], *sizes, scale)
+    rows = x.size // columns
+    work_bytes, rounding, bands, step, product, tasks, edges, sizes = _plan(
+        layout, x.dtype, rows, skipped, width, columns, pool.thread_count()
+    )
+    work = np.empty(work_bytes, np.uint8)
+    rounding.run(bands, x, work, rows, columns, step)
+    product.run(tasks, panels, work, edges, bias, out, scale, *sizes)
 
 
 @functools.lru_cache(1024)
-def _share_out(rows: int, panels: int, columns: int, threads: int) -> tuple[int, int, int]:
-    """The number of tasks, of parts that the panels are cut into, and of rows in a task."""
+def _plan(
+    layout: Layout,
+    dtype: np.dtype[Any],
+    rows: int,
+    skipped: int,
+    width: int,
+    columns: int,
+    threads: int,
+) -> tuple[Any, ...]:
+    """All that follows from the shapes, which would otherwise cost more than a small product."""
+    blocks, step = layout.blocks_in(columns), -(-_ROUNDED_PER_TASK // columns)
+    edges, row_step = _share_out(rows, -(-(skipped + width) // PANEL_ROWS), columns, threads)
+    parts = len(edges) - 1
+    return (
+        rows * (8 + blocks * scheme_for(layout).record_size),
+        *(round_rows(layout, dtype), -(-rows // step), step),
+        *(_multiply(layout), parts * -(-rows // row_step), edges),
+        (DTYPE_CODES[dtype], rows, skipped, width, blocks, parts, row_step),
+    )
+
+
+def _share_out(rows: int, panels: int, columns: int, threads: int) -> tuple[NDArray[np.int64], int]:
+    """The panels at which tasks begin and end, and the number of rows in a task."""
     worthwhile = (rows + 1) * panels * PANEL_ROWS * columns // _SMALLEST_TASK
-    # Long tasks keep the prefetchers going; short ones even out threads of unlike speed.
     each = min(max(1, worthwhile // (8 * threads)), 4 if rows <= 32 else 16)
-    wanted = max(1, min(worthwhile, each * threads))
-    parts = min(wanted, -(-panels // STREAMS))
+    wanted, rounds = max(1, min(worthwhile, each * threads)), -(-panels // STREAMS)
+    parts = min(wanted, rounds)
+    # Long tasks keep the prefetchers going, and short ones at the end let threads finish together.
+    power = 2 if 2 * threads <= parts < rounds else 1
+    edges = {rounds - rounds * left**power // parts**power for left in range(parts + 1)}
     bands = max(-(-rows // _TASK_ROWS), wanted // parts)
     row_step = -(-rows // (bands * TILE_ROWS)) * TILE_ROWS
-    return parts * -(-rows // row_step), parts, row_step
-
-
-@tile
-def _panels_of(part: Value, parts: Value, count: Value) -> tuple[Value, Value]:
-    """A part's first panel and its end. Only the last part may not divide among the streams."""
-    rounds = (count + (STREAMS - 1)) // STREAMS
-    return part * rounds // parts * STREAMS, minimum((part + 1) * rounds // parts * STREAMS, count)
+    return np.array([min(STREAMS * edge, panels) for edge in sorted(edges)], np.int64), row_step
 
 
 @tile
@@ -165,8 +181,10 @@ def _multiply(layout: Layout) -> Task:
         expanded: Bytes,
         panels: Bytes,
         work: Bytes,
+        edges: Int64s,
         bias: Doubles,
         out: Bytes,
+        scale: float,
         dtype_code: int,
         rows: int,
         skipped: int,
@@ -174,14 +192,13 @@ def _multiply(layout: Layout) -> Task:
         blocks: int,
         parts: int,
         row_step: int,
-        scale: float,
     ) -> None:
         spare = (expanded + expanded_chunk * expanded_size).cast(np.int32)
         totals = (spare + STREAMS * TILE_ROWS * PANEL_ROWS).cast(np.float32)
         top = index // parts * row_step
         height = min(row_step, rows - top)
         factors, x = work.cast(np.float64) + top, work + 8 * rows + top * blocks * record_size
-        first, stop = _panels_of(index % parts, parts, -(-(skipped + width) // PANEL_ROWS))
+        first, stop = edges[index % parts], edges[index % parts + 1]
         run, passes = -(-(stop - first) // STREAMS), -(-height // TILE_ROWS)
         gap = run * blocks * packed_size
 
