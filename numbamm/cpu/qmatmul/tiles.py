@@ -19,6 +19,7 @@ from .scheme import scheme_for
 # A core reads memory fastest from several far-apart places, a few lines from each in turn.
 STREAMS = 4
 _TURN_BYTES = 512
+_FETCH_AHEAD = 1024  # bytes; only where streams take turns, as it slows the unrolled tile
 
 Sums = list[Value]  # by row of x, then by strip; int32, or float32 where the scales are floats
 
@@ -44,10 +45,13 @@ def add_packed(
             sums = _add_group(layout, strips, 0, x, rows)
             _add_block(layout, strips, x, sums, totals + first * PANEL_ROWS)
         return
-    turn = max(1, round(_TURN_BYTES * layout.groups / panel_block_bytes(layout)))
+    group_bytes = panel_block_bytes(layout) // layout.groups
+    turn = min(max(1, round(_TURN_BYTES / group_bytes)), layout.groups)
     for first in range(0, layout.groups, turn):
         for stream in loop(STREAMS):
             strips, place = strips_of(stream), stream * (rows * PANEL_ROWS)
+            for line in range(first * group_bytes, (first + turn) * group_bytes, 64):
+                (block_of(stream) + (line + _FETCH_AHEAD)).prefetch()
             sums = _load(spare + place, rows) if first else [_zero(layout)] * (rows * STRIPS)
             for group in layout.group_order[first : first + turn]:
                 sums = [*map(isa.pin, _add_group(layout, strips, group, x, rows, sums.__getitem__))]
