@@ -2,5 +2,6 @@
 
 from .checkpoint import Checkpoint
 from .loading import load
+from .saving import save
 
-__all__ = ["Checkpoint", "load"]
+__all__ = ["Checkpoint", "load", "save"]

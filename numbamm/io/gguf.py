@@ -13,6 +13,7 @@ import numpy as np
 from ..formats.table import LAYOUTS
 from ..ops.array import QuantizedArray
 from .checkpoint import Contents, Tensor
+from .entries import Entry
 from .files import map_file, quoted, refusal, view
 from .folder import Source
 from .gguf_header import Header, TensorInfo, parse_header
@@ -27,7 +28,8 @@ DENSE_TYPES: dict[int, np.dtype[Any]] = {
     28: np.dtype("<f8"),
     30: np.dtype(ml_dtypes.bfloat16),
 }
-_QUANTIZED_TYPES = {layout.ggml_type: layout for layout in LAYOUTS.values()}
+SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
+_QUANTIZED_TYPES = {t.ggml_type: t for t in LAYOUTS.values() if t.ggml_type is not None}
 _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I | re.S)
 
 
@@ -78,7 +80,7 @@ def _split_number(path: Path, part: Contents, key: str) -> int | None:
 
 def _without_split_keys(contents: Contents) -> Contents:
     """They describe the files rather than the model, and would be wrong in a saved copy."""
-    for key in "split.no", "split.count", "split.tensors.count":
+    for key in SPLIT_KEYS:
         contents.metadata.pop(key, None)
     return contents
 
@@ -89,12 +91,20 @@ def _read_part(path: Path) -> Contents:
     start = _round_up(header.size, header.alignment)
     _check_extents(path, header, start, len(data))
     return Contents(
-        {
-            name: partial(_tensor, path, data, start, name, info)
-            for name, info in header.tensors.items()
-        },
+        {name: _entry(path, data, start, name, info) for name, info in header.tensors.items()},
         header.metadata,
     )
+
+
+def _entry(path: Path, data: mmap.mmap, start: int, name: str, info: TensorInfo) -> Entry:
+    make, size = partial(_tensor, path, data, start, name, info), _size(path, name, info)
+    if info.ggml_type in DENSE_TYPES:
+        dtype = DENSE_TYPES[info.ggml_type]
+        return Entry(make, dtype.name, info.shape, size, dtype)
+    if info.ggml_type in _QUANTIZED_TYPES:
+        return Entry(make, _QUANTIZED_TYPES[info.ggml_type].name, info.shape, size)
+    format = _type_name(info.ggml_type) or f"type {info.ggml_type}"
+    return Entry(make, format, info.shape, supported=False)
 
 
 def _check_extents(path: Path, header: Header, start: int, file_size: int) -> None:
@@ -141,9 +151,10 @@ def _tensor(path: Path, data: mmap.mmap, start: int, name: str, info: TensorInfo
     layout = _QUANTIZED_TYPES.get(info.ggml_type)
     if layout is None:
         readable = [*map(str, DENSE_TYPES.values()), *(t.name for t in _QUANTIZED_TYPES.values())]
+        kind = _type_name(info.ggml_type) or "unknown"
         raise refusal(
             path,
-            f"{quoted(name)} has GGUF type {info.ggml_type} ({_type_name(info.ggml_type)});"
+            f"{quoted(name)} has GGUF type {info.ggml_type} ({kind});"
             f" the types read are {', '.join(readable)}",
         )
     *leading, columns = info.shape
@@ -151,10 +162,13 @@ def _tensor(path: Path, data: mmap.mmap, start: int, name: str, info: TensorInfo
     return QuantizedArray.from_blocks(view(data, start + info.offset, np.uint8, shape), layout.name)
 
 
-def _type_name(ggml_type: int) -> str:
+def _type_name(ggml_type: int) -> str | None:
     from gguf import GGMLQuantizationType  # here, to keep it out of `import numbamm`
 
-    return {t.value: t.name.lower() for t in GGMLQuantizationType}.get(ggml_type, "unknown")
+    try:
+        return GGMLQuantizationType(ggml_type).name.lower()
+    except ValueError:
+        return None
 
 
 def _round_up(size: int, alignment: int) -> int:

@@ -27,11 +27,11 @@ NUMBER_TYPES: dict[int, np.dtype[Any]] = {
 }
 STRING, ARRAY = 8, 9
 DEFAULT_ALIGNMENT = 32
+MAX_NESTING = 8
 
 _VERSIONS = (2, 3)
 _MAX_AXES = 4
 _MAX_NAME_BYTES = 1024
-_MAX_NESTING = 8
 # Each of these becomes a Python object, many times its size in the file.
 _MAX_IN_FILE = {"keys": 1 << 16, "tensors": 1 << 18, "strings": 1 << 22, "inner arrays": 1 << 16}
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
@@ -50,14 +50,14 @@ class Header(NamedTuple):
     size: int
 
 
-def parse_header(path: Path, data: mmap.mmap) -> Header:
+def parse_header(path: Path, data: mmap.mmap | bytes) -> Header:
     return _Parser(path, data).header()
 
 
 class _Parser:
     """A cursor that checks each length and count before it allocates anything for it."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self._path, self._data = path, data
         self._position = 0
         self._counts = dict.fromkeys(_MAX_IN_FILE, 0)
@@ -109,8 +109,8 @@ class _Parser:
         return self._array(depth=1) if kind == ARRAY else self._numbers(kind, 1)[0]
 
     def _array(self, depth: int) -> list[Any] | NDArray[Any]:
-        if depth > _MAX_NESTING:
-            raise self._refusal(f"metadata arrays are nested more than {_MAX_NESTING} deep")
+        if depth > MAX_NESTING:
+            raise self._refusal(f"metadata arrays are nested more than {MAX_NESTING} deep")
         kind = self._integer(_U32)
         if kind == STRING:
             return [self._string() for _ in range(self._count("strings"))]

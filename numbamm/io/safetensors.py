@@ -16,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from . import described
 from .checkpoint import Contents, Tensor
+from .entries import Entry
 from .files import check_shape, map_file, printable, quoted, read_json, refusal, view
 from .folder import Source, stays_inside
 
@@ -33,6 +35,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)
 _BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6} | {k: 8 * v.itemsize for k, v in DTYPES.items()}
 
 
@@ -42,20 +45,27 @@ def read_safetensors(path: Path) -> Contents:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-            contents = Contents({}, dict(sorted((file.metadata() or {}).items())))
+            metadata = dict(sorted((file.metadata() or {}).items()))
     except SafetensorError as error:
         raise refusal(path, f"not a sound safetensors file: {printable(error)}") from None
     # The package has checked that the tensors follow the header and each other without a gap.
     offset = 8 + int.from_bytes(data[:8], "little")
+    entries = {}
     for name, (dtype, shape) in headers.items():
         check_shape(path, name, shape)
         if dtype not in _BITS:  # from a newer package; without its size, the rest can't be found
             raise refusal(path, _unreadable(name, dtype))
-        contents.tensors[name] = partial(_tensor, path, data, offset, name, dtype, shape)
-        offset += math.prod(shape) * _BITS[dtype] // 8
+        make = partial(_tensor, path, data, offset, name, dtype, shape)
+        size = math.prod(shape) * _BITS[dtype] // 8
+        held = FLOAT4 if dtype == "F4" else DTYPES.get(dtype)
+        format = dtype.lower() if held is None else held.name
+        entries[name] = Entry(make, format, tuple(shape), size, held, supported=held is not None)
+        offset += size
     if offset != len(data):
         raise refusal(path, "the file changed while it was being opened")
-    return contents
+    if described.KEY in metadata:
+        entries = described.join_parts(path, entries, metadata.pop(described.KEY))
+    return Contents({**entries}, metadata)
 
 
 def read_index(source: Source, name: str, path: Path) -> Contents:
@@ -93,7 +103,7 @@ def _tensor(
     # NumPy has no packed types, so these take a byte each. The low nibble comes first.
     pairs = view(data, offset, np.uint8, (math.prod(shape) // 2,))
     codes = np.stack([pairs & 15, pairs >> 4], axis=1)
-    values: NDArray[Any] = codes.reshape(shape).view(ml_dtypes.float4_e2m1fn)
+    values: NDArray[Any] = codes.reshape(shape).view(FLOAT4)
     values.flags.writeable = False
     return values
 

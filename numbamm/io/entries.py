@@ -1,0 +1,45 @@
+"""Tensors that are described now and made later, so that a model can be listed or streamed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..ops.array import QuantizedArray
+from .checkpoint import Checkpoint, Tensor
+from .files import release_pages
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a header says of a tensor. Calling it makes the tensor, anew each time."""
+
+    make: Callable[[], Tensor]
+    format: str  # the name of a quantized format, of a dtype, or of a type that we don't read
+    shape: tuple[int, ...]
+    nbytes: int | None = None  # in a file, if that is known
+    dtype: np.dtype[Any] | None = None  # of a dense tensor
+    supported: bool = True
+
+    def __call__(self) -> Tensor:
+        return self.make()
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Entry":
+        if isinstance(tensor, QuantizedArray):
+            return cls(lambda: tensor, tensor.format, tensor.shape, tensor.nbytes)
+        dtype = tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder("=")
+        return cls(lambda: tensor, dtype.name, tensor.shape, tensor.nbytes, dtype)
+
+
+def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
+    """A checkpoint's tensors, without its cache. Any that no header describes is made to see."""
+    entries = {}
+    for name, make in checkpoint._makers.items():
+        if isinstance(make, Entry):
+            entries[name] = make
+        else:
+            entries[name] = replace(Entry.of(make()), make=make)
+            release_pages()
+    return entries
