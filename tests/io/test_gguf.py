@@ -14,9 +14,10 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
 import numbamm as nmm
-from numbamm.formats.table import LAYOUTS
 
 from .writers import (
+    GGML_TYPES,
+    GGUF_FORMATS,
     assert_holds,
     assert_refused,
     fuzz,
@@ -48,12 +49,11 @@ def sample(path):
 
 
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3, 17)])
-@pytest.mark.parametrize("format", LAYOUTS)
+@pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_quantized_tensors_keep_their_blocks(path, rng, format, leading):
-    kind = Type[format.upper()]
-    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    _, size, block_bytes = GGML_TYPES[format]
     blocks = rng.integers(256, size=(*leading, 2 * block_bytes), dtype=np.uint8)
-    q = nmm.load(write_gguf(path, {"first": np.ones(3, np.int8), "w": (blocks, kind)}))["w"]
+    q = nmm.load(write_gguf(path, {"first": np.ones(3, np.int8), "w": (blocks, format)}))["w"]
     assert (q.format, q.shape) == (format, (*leading, 2 * size))
     np.testing.assert_array_equal(q.to_blocks(), blocks)
 
@@ -135,15 +135,14 @@ def test_an_unknown_type_spoils_only_its_tensor(path):
 
 
 def test_every_type_of_gguf_loads_or_is_refused_by_name(path):
-    sizes = gguf.GGML_QUANT_SIZES
-    written = {kind.name: (np.zeros((3, sizes[kind][1]), np.uint8), kind) for kind in Type}
+    written = {name: (np.zeros((3, t[2]), np.uint8), name) for name, t in GGML_TYPES.items()}
     tensors = nmm.load(write_gguf(path, written))
-    for kind in Type:
-        if kind.name.lower() in LAYOUTS or sizes[kind][0] == 1:
-            assert tensors[kind.name].shape == (3, sizes[kind][0])
+    for name, (kind, size, _) in GGML_TYPES.items():
+        if name in GGUF_FORMATS or size == 1:
+            assert tensors[name].shape == (3, size)
         else:
-            with pytest.raises(nmm.FormatError, match=rf"{kind.value} \({kind.name.lower()}\)"):
-                tensors[kind.name]
+            with pytest.raises(nmm.FormatError, match=rf"{kind} \({name}\)"):
+                tensors[name]
 
 
 def test_version_2_long_names_and_no_last_padding(path):

@@ -11,14 +11,24 @@ from safetensors.numpy import save_file
 
 import numbamm as nmm
 
+# The id, weights and bytes of each type's block. Where `gguf` 0.19 is behind, they are ggml's.
+GGML_TYPES = {kind.name.lower(): (kind, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+GGML_TYPES |= {"q8_1": (9, 32, 36), "q2_0": (42, 64, 18)}
+GGUF_FORMATS = [name for name, format in nmm.FORMATS.items() if format.in_gguf]
+
 
 def write_gguf(path, tensors, prepare=lambda writer: None, **options):
-    """A tensor is an array, or a pair of raw bytes and their GGUF type."""
+    """A tensor is an array, or a pair of raw bytes and their GGUF type, or its name."""
     writer = gguf.GGUFWriter(path, "test", **options)
     prepare(writer)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
-        writer.add_tensor(name, data, raw_dtype=kind)
+        shape = None
+        if isinstance(kind, str):  # given int8, the writer takes the shape on trust
+            kind, size, block_bytes = GGML_TYPES[kind]
+            shape = (*data.shape[:-1], data.shape[-1] // block_bytes * size)
+            data = data.view(np.int8)
+        writer.add_tensor(name, data, shape, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
