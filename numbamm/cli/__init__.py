@@ -1,6 +1,7 @@
 """The `numbamm` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -8,9 +9,9 @@ from typing import NoReturn
 
 from .._version import __version__
 from ..io.files import printable
-from . import bench, info
+from . import bench, info, inspect, quantize
 
-_COMMANDS = {"bench": bench, "info": info}
+_COMMANDS = {"bench": bench, "info": info, "inspect": inspect, "quantize": quantize}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,13 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may be beyond the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (MemoryError, OSError, ValueError) as error:
+    except (MemoryError, OSError, TypeError, ValueError) as error:
         print(
             f"numbamm {arguments.command}: {printable(error) or 'out of memory'}", file=sys.stderr
         )

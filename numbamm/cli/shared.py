@@ -1,0 +1,21 @@
+"""What the commands that open a model share."""
+
+import argparse
+from collections.abc import Sequence
+
+
+def add_model(parser: argparse.ArgumentParser, metavar: str) -> None:
+    parser.add_argument("model", metavar=metavar, help="a file, a folder or a hub id")
+    parser.add_argument("--filename", help="which model of a folder or a repository")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+
+
+def print_table(rows: Sequence[Sequence[str]], text_columns: int) -> None:
+    """The first columns are aligned to the left, and the numbers after them to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [
+            cell.ljust(width) if place < text_columns else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        print("  ".join(cells).rstrip())
