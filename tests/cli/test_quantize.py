@@ -1,0 +1,192 @@
+import os
+import re
+import subprocess
+import sys
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+import numbamm as nmm
+from numbamm.cli import main
+from numbamm.cli.recipe import _FILE_TYPES
+
+from ..io.test_importance import write_imatrix
+from ..io.test_save import assert_same
+from ..io.writers import info, raw_gguf, write_gguf
+
+SHAPES = {
+    "blk.0.ffn_down.weight": (20, 256),
+    "blk.0.ffn_up_exps.weight": (2, 5, 512),
+    "blk.0.attn_q.weight": (20, 96),
+    "blk.0.attn_norm.weight": (256,),
+    "blk.0.ffn_gate_inp.weight": (2, 256),
+    "odd\x1b.weight": (4, 7),
+}
+DOWN, EXPERTS, QUERY, NORM, ROUTER, ODD = SHAPES
+
+
+@pytest.fixture
+def weights(rng):
+    floats = {name: rng.normal(size=shape).astype(np.float32) for name, shape in SHAPES.items()}
+    return floats | {"ids": np.ones((2, 256), np.int32)}
+
+
+@pytest.fixture
+def source(tmp_path, weights):
+    def prepare(writer):
+        writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+        writer.add_uint8("small", 3)
+        writer.add_array("tokens", ["a", "b"])
+
+    return write_gguf(tmp_path / "in.gguf", weights, prepare)
+
+
+@pytest.fixture
+def run(source, capsys):
+    def run(*options, source=source, to="out.gguf"):
+        target = source.parent / to
+        assert main(["quantize", str(source), str(target), *map(str, options)]) == 0
+        return nmm.load(target), capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refused(source, capsys):
+    def refused(match, *options, source=source):
+        target = source.parent / "out.gguf"
+        target.write_bytes(b"old")
+        files = set(source.parent.iterdir())
+        assert main(["quantize", str(source), str(target), *map(str, options)]) == 1
+        (line,) = capsys.readouterr().err.rpartition("\r")[2].splitlines()
+        assert re.search(match, line)
+        assert (target.read_bytes(), set(source.parent.iterdir())) == (b"old", files)
+
+    return refused
+
+
+def formats(tensors):
+    return [getattr(tensors[name], "format", None) or tensors[name].dtype for name in SHAPES]
+
+
+def test_gguf_to_gguf(run, source, weights):
+    tensors, report = run("--format", "Q4_K")
+    assert list(tensors) == list(weights)
+    for name, format in (DOWN, "q4_k"), (EXPERTS, "q4_k"), (QUERY, "q8_0"):
+        assert_same(tensors[name], nmm.quantize(weights[name], format))
+    for name in NORM, ROUTER, ODD, "ids":
+        np.testing.assert_array_equal(tensors[name], weights[name], strict=True)
+    changes = {"general.file_type": np.uint32(14), "general.quantization_version": np.uint32(2)}
+    assert repr({**tensors.metadata}) == repr({**nmm.load(source).metadata, **changes})
+    assert f"q8_0, because q4_k does not fit K = 96:\n  {QUERY}\n" in report
+    assert "K = 7 does not fit q4_k or q8_0:\n  odd\\x1b.weight\n" in report
+    assert ROUTER in report
+    assert "not a llama.cpp model" not in report
+
+
+def test_the_report_gives_the_error_that_gguf_finds(run, source, rng):
+    w = rng.normal(size=(1100, 256)).astype(np.float16)
+    tensors, report = run("--format", "q4_0", source=write_gguf(source, {"w": w}))
+    restored = gguf.quants.dequantize(tensors["w"].to_blocks(), gguf.GGMLQuantizationType.Q4_0)
+    error = np.linalg.norm(restored - w) / np.linalg.norm(w.astype(float))
+    assert f"q4_0 1 281,600 0.6 0.2 4.50 {error:.2%}" in " ".join(report.split())
+
+
+def test_a_run_of_layers_takes_one_line(run, source):
+    names = [f"blk.{n}.a" for n in range(12)] + [f"blk.{n}.b" for n in (0, 1, 2, 4)]
+    write_gguf(source, dict.fromkeys(names, np.ones((1, 32), "f4")))
+    tensors, report = run("--format", "q4_k")
+    assert ":\n  blk.{0..11}.a\n  blk.0.b\n  blk.1.b\n  blk.2.b\n  blk.4.b\n" in report
+    assert tensors.metadata["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
+
+
+def test_overrides_and_the_fallback(run, weights):
+    overrides = ["*down*=keep", "*_exps*=bf16", f"{ROUTER}=q8_0", "blk.*=q4_k"]
+    tensors, _ = run("--format=f16", "--fallback=q4_0", *(f"--override={o}" for o in overrides))
+    assert formats(tensors) == ["f4", ml_dtypes.bfloat16, "q4_0", "f4", "q8_0", "f2"]
+    np.testing.assert_array_equal(tensors[ODD], weights[ODD].astype("f2"))
+    assert formats(run("--format=q4_0", "--override=blk.*=q8_0")[0])[4] == "f4"
+
+
+def test_importance(run, weights, rng, tmp_path):
+    vectors = {DOWN: rng.random(256, "f4") ** 4, EXPERTS: rng.random((2, 512), "f4") ** 4}
+    write_imatrix(tmp_path / "imatrix", vectors)
+    tensors, report = run("--format", "q4_0", "--importance", tmp_path / "imatrix")
+    for name, vector in vectors.items():
+        assert_same(tensors[name], nmm.quantize(weights[name], "q4_0", importance=vector))
+        assert (tensors[name].to_blocks() != nmm.quantize(weights[name], "q4_0").to_blocks()).any()
+    assert f"count alike:\n  {QUERY}\n" in report
+
+
+def test_between_containers_and_over_the_input(run, weights, tmp_path):
+    first, _ = run("--format=q8_0", "--bits=8", "--group-size=32", to="m.safetensors")
+    assert first.metadata["tokens"] == '["a", "b"]'
+    assert_same(first[ROUTER], nmm.quantize(weights[ROUTER], "q8_0"))
+    second, report = run("--format=q4_k", source=tmp_path / "m.safetensors", to="m.safetensors")
+    assert_same(second[DOWN], nmm.quantize(nmm.dequantize(first[DOWN]), "q4_k"))
+    assert_same(second[QUERY], first[QUERY])
+    assert "Quantized again" in report
+    nmm.save(tmp_path / "m.safetensors", weights)
+    assert "not a llama.cpp model" in run("--format=q4_0", source=tmp_path / "m.safetensors")[1]
+
+
+@pytest.mark.parametrize(
+    ("match", "options"),
+    [
+        ("--format: can't write 'q9' to GGUF; the formats are q4_0", "--format=q9"),
+        ("--fallback: can't write", "--format=q4_0 --fallback=q9"),
+        ("PATTERN=FORMAT", "--format=q4_0 --override=q8_0"),
+        ("no tensor matches 'attn_q'", "--format=q4_0 --override=attn_q=q8_0"),
+        ("has bits=4, got 3", "--format=q4_0 --bits=3"),
+        ("has group_size=32, got 64", "--format=q4_0 --group-size=64"),
+        ("not for float16", "--format=f16 --bits=3"),
+        ("No such file", "--format=q4_0 --importance=absent"),
+    ],
+)
+def test_bad_options(refused, match, options):
+    refused(match, *options.split())
+
+
+def test_bad_importance(refused, tmp_path):
+    for match, vectors in ("names no tensor", {"other": [1]}), (r"takes \(256,\)", {DOWN: [1]}):
+        np.savez(tmp_path / "i.npz", **vectors)
+        refused(match, "--format=q4_0", "--importance", tmp_path / "i.npz")
+
+
+def test_bad_tensors(refused, source, weights, tmp_path):
+    weights[QUERY][3, 4] = 1e30
+    write_gguf(source, weights)
+    refused(rf"'{QUERY}': quantize: w\[3, 4\]", "--format=q4_0")
+    refused(f"'{QUERY}' is too large for float16", "--format=f16")
+    source.write_bytes(raw_gguf(infos=[info(b"odd", [32, 2], 99)], data=bytes(32)))
+    refused("'odd' has GGUF type 99", "--format=q4_0")
+    nmm.save(tmp_path / "m.safetensors", {"mask": [True]})
+    refused("'mask' is bool", "--format=q4_0", source=tmp_path / "m.safetensors")
+
+
+def test_file_types_are_ggufs():
+    ours = {name.replace("float", "f"): value for name, value in _FILE_TYPES.items()}
+    del ours["q2_0"]  # newer than the package
+    for name, value in ours.items():
+        assert re.fullmatch(rf"[A-Z]+_{name}(_S|_MOE)?", gguf.LlamaFileType(value).name, re.I)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="needs Linux")
+@pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
+def test_peak_memory_does_not_follow_the_model(tmp_path, rng, suffix):
+    w = rng.normal(size=(512, 1024)).astype(np.float32)
+    nmm.save(tmp_path / f"small.{suffix}", {"w": w})
+    nmm.save(tmp_path / f"large.{suffix}", {f"w{n}": w for n in range(80)})
+    code = f"""
+import re, pathlib, numbamm.cli
+def peak(model):
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    assert not numbamm.cli.main(["quantize", model, "{tmp_path}/out.{suffix}", "--format=q8_0"])
+    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+small = [peak("{tmp_path}/small.{suffix}") for _ in range(2)][-1]
+print(peak("{tmp_path}/large.{suffix}") - small)
+"""
+    growth = int(subprocess.check_output([sys.executable, "-c", code]).split()[-1])
+    assert growth < 20_000  # KiB, where the input has 168 MB and the output 45
