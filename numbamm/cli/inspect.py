@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import FormatError
+from ..io.checkpoint import Checkpoint, Contents
 from ..io.entries import Entry, entries_of
 from ..io.files import printable
-from ..io.loading import load
+from ..io.folder import Source
+from ..io.loading import _locate, _read
+from ..io.safetensors import read_index, read_safetensors
 from ..io.saving import as_plain
 from .shared import add_model, print_table
 
@@ -23,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = load(arguments.model, filename=arguments.filename, revision=arguments.revision)
+    model = Checkpoint(_as_stored(*_locate(arguments.model, arguments.filename, arguments.revision)))
     entries = entries_of(model)
     by_format: dict[str, list[Entry]] = {}
     for entry in entries.values():
@@ -48,6 +52,16 @@ def run(arguments: argparse.Namespace) -> None:
     _print_tensors(report["tensors"])
     print()
     _print_totals([*report["formats"].items(), ("total", report["total"])])
+
+
+def _as_stored(source: Source, name: str) -> Contents:
+    """A maker's layers stay in their pieces, which need no converting and no known dialect."""
+    path = source.fetch(name)
+    try:
+        is_index = name.lower().endswith(".json")
+        return read_index(source, name, path) if is_index else read_safetensors(path)
+    except FormatError:  # GGUF, or a file of which `load` can say what is wrong
+        return _read(source, name)
 
 
 def _sizes(entries: Sequence[Entry]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Model files. `folder` and `hub` supply them, and `gguf` and `safetensors` read them."""
+"""Model files. `folder` and `hub` supply them, and each container has a reader and a writer."""
 
 from .checkpoint import Checkpoint
 from .loading import load

@@ -6,7 +6,6 @@ Only ratios within a vector matter to `quantize`, so an imatrix's sums need no d
 import io
 import math
 import zipfile
-import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,6 @@ _SUMS = ".in_sum2"
 _MAX_ENTRIES = 1 << 18
 _MAX_NAME_BYTES = 1024
 _MAX_VECTOR_BYTES = 1 << 28
-_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError
 
 Vectors = dict[str, Callable[[], Tensor]]
 
@@ -37,7 +35,7 @@ class Importance:
         self._path = path
         with path.open("rb") as file:
             start = file.read(9)
-        if start.startswith(MAGIC) or start[8:] == b"{" and not any(start[4:8]):  # noqa: RUF021
+        if start.startswith(MAGIC) or start[4:] == b"\0\0\0\0{":  # the end of a length, then JSON
             self._vectors = _read_container(path)
         else:
             self._vectors = _read_npz(path) if start.startswith(b"PK\3\4") else _read_imatrix(path)
@@ -70,7 +68,7 @@ def _read_npz(path: Path) -> Vectors:
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.namelist()
-    except _ZIP_ERRORS as error:
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
         raise refusal(path, f"not a sound .npz file: {printable(error)}") from None
     return {member.removesuffix(".npy"): partial(_npz_vector, path, member) for member in members}
 
@@ -88,7 +86,7 @@ def _npz_vector(path: Path, member: str) -> NDArray[Any]:
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, is_fortran, dtype = read_header(data)
         return np.frombuffer(data.read(), dtype).reshape(shape, order="F" if is_fortran else "C")
-    except _ZIP_ERRORS as error:
+    except Exception as error:  # each decompressor, and the header's parser, has its own
         raise refusal(path, f"{quoted(member)} can't be read: {printable(error)}") from None
 
 

@@ -10,7 +10,7 @@ import numbamm as nmm
 from numbamm.cli import main
 
 from ..io.test_save import SAMPLE
-from ..io.writers import info, raw_gguf, raw_safetensors
+from ..io.writers import info, raw_gguf, raw_safetensors, write_shards
 
 
 @pytest.fixture
@@ -72,6 +72,12 @@ def test_unsupported_types_are_listed(inspect, tmp_path):
 def test_a_quantized_array_in_safetensors_is_one_tensor(inspect):
     tensor = inspect(SAMPLE, "--json")["tensors"][1]
     assert (tensor["format"], tensor["shape"], tensor["bytes"]) == ("q8_0", [2, 40], 136)
+
+
+def test_shards_are_listed_whatever_their_config_says(inspect, tmp_path):
+    _, tensors = write_shards(tmp_path)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "new"}}')
+    assert [t["name"] for t in inspect(tmp_path, "--json")["tensors"]] == list(tensors)
 
 
 def test_a_damaged_file_is_one_line(model, capsys):

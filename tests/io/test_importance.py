@@ -68,12 +68,13 @@ def test_bad_values(path, value):
         Importance(path).for_tensor("w", (1, 4))
 
 
-def test_a_huge_claim_allocates_nothing(path):
+@pytest.mark.parametrize("brace", [b"}", b"("])
+def test_a_huge_or_broken_claim_allocates_nothing(path, brace):
     header = io.BytesIO()
     claim = {"descr": "<f4", "fortran_order": False, "shape": (2**30,)}
     np.lib.format.write_array_header_1_0(header, claim)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("w.npy", header.getvalue())
+        archive.writestr("w.npy", header.getvalue().replace(b"}", brace))
     tracemalloc.start()
     try:
         with pytest.raises(nmm.FormatError, match="can't be read"):
