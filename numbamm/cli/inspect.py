@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = Checkpoint(_as_stored(*_locate(arguments.model, arguments.filename, arguments.revision)))
+    source, first_file = _locate(arguments.model, arguments.filename, arguments.revision)
+    model = Checkpoint(_as_stored(source, first_file))
     entries = entries_of(model)
     by_format: dict[str, list[Entry]] = {}
     for entry in entries.values():
