@@ -8,7 +8,7 @@ from .compression.compressor import GradientCompressor
 from .compression.config import GradientCompressionConfig
 from .compression.packet import CompressedGradient
 from .formats.table import FORMATS
-from .io import load
+from .io import load, save
 from .nn import Linear, MatMul, QMatMul, QuantMethod
 from .ops.array import QuantizedArray, dequantize
 from .ops.config import show_config
@@ -40,6 +40,7 @@ __all__ = [
     "nn",
     "qmatmul",
     "quantize",
+    "save",
     "set_num_threads",
     "show_config",
     "top_k",

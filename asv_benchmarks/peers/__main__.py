@@ -5,7 +5,18 @@ import importlib
 
 import numbamm as nmm
 
-TABLES = ("qmatmul", "matmul", "experts", "top_k", "compression", "files")
+TABLES = (
+    "qmatmul",
+    "formats",
+    "encoders",
+    "runtime",
+    "matmul",
+    "experts",
+    "top_k",
+    "compression",
+    "files",
+    "perplexity",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -91,6 +91,3 @@ def report() -> None:
     print(f"Memory read rate: {memory_read_rate() / 1e9:.1f} GB/s\n")
     print_formats(MAIN_FORMATS)
     print_shapes(MOSHI_SHAPES)
-    q, x = nmm.quantize(np.ones((64, 256), np.float32), "q4_k"), np.ones(256, np.float32)
-    seconds = race({"ours": lambda: [nmm.qmatmul(x, q) for _ in range(100)]})["ours"] / 100
-    print(f"One row times 64 x 256: {1e6 * seconds:.1f} µs")
