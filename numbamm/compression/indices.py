@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
+from ..cpu.selection.elias_fano import write_bits
 
 
 def _low_bits(size: int, count: int) -> int:
@@ -18,10 +19,6 @@ def _holding(bits: int) -> np.dtype[Any]:
     return np.min_scalar_type((1 << bits) - 1) if bits <= 32 else np.dtype(np.int64)
 
 
-def _places(count: int) -> NDArray[Any]:
-    return np.arange(count, dtype=_holding(count.bit_length()))
-
-
 def bit_count(size: int, count: int) -> int:
     if count in (0, size):
         return 0
@@ -30,18 +27,9 @@ def bit_count(size: int, count: int) -> int:
 
 
 def encode(indices: NDArray[np.int64], size: int) -> bytes:
-    count = indices.size
-    bits = np.zeros(bit_count(size, count), bool)
-    if not bits.size:
+    if not (bits := bit_count(size, indices.size)):
         return b""
-    low = _low_bits(size, count)
-    if low:
-        lows, marks = indices.astype(_holding(low)), indices >> low
-        for bit, plane in enumerate(bits[: low * count].reshape(low, count)):
-            np.not_equal(lows & 1 << bit, 0, out=plane)
-        marks += _places(count)
-    bits[low * count :][marks if low else indices] = True
-    return np.packbits(bits, bitorder="little").tobytes()
+    return write_bits(indices, _low_bits(size, indices.size), bits).tobytes()
 
 
 def decode(data: NDArray[np.uint8], size: int, count: int) -> NDArray[np.int64] | None:
@@ -54,7 +42,7 @@ def decode(data: NDArray[np.uint8], size: int, count: int) -> NDArray[np.int64] 
         raise FormatError(f"it declares {count} indices and holds {np.count_nonzero(marks)}")
     indices = np.flatnonzero(marks).astype(np.int64, copy=False)
     if low:
-        indices -= _places(count)
+        indices -= np.arange(count, dtype=_holding(count.bit_length()))
         if indices[-1] > (size - 1) >> low:  # checked here, before the shift can overflow
             raise FormatError(f"an index is past its {size} elements")
         indices <<= low

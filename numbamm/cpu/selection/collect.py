@@ -19,7 +19,6 @@ from ..simd import (
     Value,
     Var,
     constant,
-    inlined,
     intrinsic,
     loop,
     maximum,
@@ -28,60 +27,17 @@ from ..simd import (
     where,
 )
 from ..simd.compaction import Compaction
-from ..simd.values import from_lanes
-from .keys import Keys, lane_numbers, lanes_of
-from .sources import Source
+from .keys import lane_numbers, lanes_of
+from .sources import Row, Source, row_offset
 from .threshold import SPARE_KEYS, end_of_ties, find_threshold, keep_top
 
 BLOCK = 1024  # elements between checks of the buffer's room
 MAX_SAMPLES = 1 << 13  # in a large array each costs a miss in the cache and the TLB
 _GROUP = 2  # vectors tested at once
-_PREFETCH_BYTES = 2048
-_CACHE_LINE = 64
-
-
-class _Row:
-    """In a tile: the words and keys of one row."""
-
-    def __init__(
-        self,
-        source: Source,
-        data: Pointer,
-        residual: Pointer,
-        velocity: Pointer,
-        rule: Pointer,
-        stride: Value,
-        momentum: Value,
-    ) -> None:
-        self._source, self._data, self._stride, self._momentum = source, data, stride, momentum
-        self._residual, self._velocity = residual, velocity
-        self.keys = Keys(rule, source.word)
-        self.is_contiguous = stride == source.element.itemsize
-
-    def words(self, position: Value, lanes: int = 0) -> Value:
-        """One word, or a vector of them if the row is contiguous."""
-        source = self._source
-        element = self._data + position * (source.element.itemsize if lanes else self._stride)
-        words = source.update(element, self._velocity + position, self._momentum, lanes)
-        if source.has_residual:
-            words = (words + (self._residual + position).load(lanes)).view(source.word)
-        return words.to(source.word)
-
-    def gather(self, position: Value, last: Value) -> Value:
-        """A vector of words at any stride. Lanes past `last` repeat it."""
-        lanes = range(lanes_of(self._source.word))
-        return from_lanes([self.words(minimum(position + lane, last)) for lane in lanes])
-
-    def prefetch(self, position: Value, count: int) -> None:
-        source = self._source
-        streams = self._data.cast(source.element), self._residual, self._velocity
-        for stream in streams[: 1 + source.has_residual + source.has_velocity]:
-            for line in range(0, count * stream.dtype.itemsize, _CACHE_LINE):
-                ((stream + position).cast(np.uint8) + (_PREFETCH_BYTES + line)).prefetch()
 
 
 def _filter(
-    row: _Row, origin: Value, start: Value, stop: Value, floor: Value, out: Pointer, pitch: Value
+    row: Row, origin: Value, start: Value, stop: Value, floor: Value, out: Pointer, pitch: Value
 ) -> Value:
     """Write the key, word and position less `origin` of all that reach `floor`; give how many."""
     word, lanes = out.dtype, lanes_of(out.dtype)
@@ -120,7 +76,7 @@ def _filter(
     return count.value
 
 
-def _sample(row: _Row, samples: Value, spacing: Value, seed: Value, out: Pointer) -> None:
+def _sample(row: Row, samples: Value, spacing: Value, seed: Value, out: Pointer) -> None:
     """The key of a random element from each stretch of `spacing`: no period can alias with it."""
     state = Var(seed.to(np.uint64))
     for stretch in loop(samples):
@@ -129,16 +85,6 @@ def _sample(row: _Row, samples: Value, spacing: Value, seed: Value, out: Pointer
         out[stretch] = row.words(stretch * spacing + offset)
     for place in loop(samples, step=lanes_of(out.dtype)):
         (out + place).store(row.keys((out + place).load(lanes_of(out.dtype))))
-
-
-@inlined
-def _row_offset(axes: Int64s, row: int) -> int:
-    """`axes` holds the length and stride of each outer axis, innermost first."""
-    offset = 0
-    while row:
-        offset += row % axes[0] * axes[1]
-        row, axes = row // axes[0], axes + 2
-    return offset
 
 
 @kernel
@@ -158,7 +104,7 @@ def collect(source: Source) -> Task:
         seed: Value,
         out: Pointer,
     ) -> None:
-        row = _Row(source, data, residual, velocity, rule, stride, momentum)
+        row = Row(source, data, residual, velocity, rule, stride, momentum)
         _sample(row, samples, spacing, seed, out)
 
     @tile
@@ -176,7 +122,7 @@ def collect(source: Source) -> Task:
         out: Pointer,
         pitch: Value,
     ) -> Value:
-        row = _Row(source, data, residual, velocity, rule, stride, momentum)
+        row = Row(source, data, residual, velocity, rule, stride, momentum)
         return _filter(row, origin, start, stop, floor, out, pitch)
 
     def task(
@@ -205,7 +151,7 @@ def collect(source: Source) -> Task:
         step: int,
     ) -> None:
         for slot in range(index * step, min((index + 1) * step, slots)):
-            elements = data + _row_offset(axes, first_row + slot // parts)
+            elements = data + row_offset(axes, first_row + slot // parts)
             row = elements, residual, velocity, rule, stride, momentum
             # Keys that equal the floor count only before `ties_end`, since ties go to the left.
             floor, ties_end = least, length

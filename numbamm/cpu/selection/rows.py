@@ -12,6 +12,7 @@ from ..pool import thread_count
 from .collect import BLOCK, MAX_SAMPLES, collect
 from .finish import SHARE_WORDS, share_out, write_shares
 from .keys import bits_dtype
+from .short import SHORT_ROW, select_short_rows
 from .sort import sort_rows
 from .sources import Carry, Source
 
@@ -64,10 +65,20 @@ def select_rows(
     """The words and positions, both (rows, k), of the top k along the last axis; k and rows > 0."""
     source, length = Source.of(array.dtype, carry), array.shape[-1]
     word, rows = source.word, array.size // length
-    parts, part_length, capacity, batch, samples, rank = _plan(rows, length, k, thread_count())
-    pitch, result_cost = capacity + _SLACK, k * _CANDIDATE_COST
     axes = np.array([*zip(array.shape[-2::-1], array.strides[-2::-1], strict=True)], np.int64)
     words, positions = np.empty((rows, k), word), np.empty((rows, k), np.int64)
+    # Fetched whatever the shape, so that a new shape compiles nothing.
+    collector, sharer, writer = collect(source), share_out(word), write_shares(word)
+    sorter = sort_rows(word) if sort else None
+    ranker = None if source.has_residual else select_short_rows(source.element)
+    if ranker and length <= SHORT_ROW:
+        tasks, step = _tasks(rows, length * length)
+        sizes = array.strides[-1], length, k, int(sort), rows, step
+        ranker.run(tasks, array, rule, axes, words, positions, *sizes)
+        return words, positions
+
+    parts, part_length, capacity, batch, samples, rank = _plan(rows, length, k, thread_count())
+    pitch, result_cost = capacity + _SLACK, k * _CANDIDATE_COST
     candidates = np.empty((batch * parts, 3, pitch), word)
     counts = np.empty(batch * parts, np.int64)
     shares = np.empty((batch * parts, SHARE_WORDS), np.int64)
@@ -79,9 +90,9 @@ def select_rows(
         reading = array.strides[-1], carry.momentum, first, length
         dividing = k, parts, part_length, capacity, pitch
         sampling = samples, rank, next(_seeds) % (1 << 62)
-        collect(source).run(tasks, *inputs, *reading, *dividing, *sampling, count * parts, step)
+        collector.run(tasks, *inputs, *reading, *dividing, *sampling, count * parts, step)
         tasks, step = _tasks(count, capacity)
-        share_out(word).run(tasks, candidates, counts, shares, missed, k, parts, pitch, count, step)
+        sharer.run(tasks, candidates, counts, shares, missed, k, parts, pitch, count, step)
         return not missed[0]
 
     for first in range(0, rows, batch):
@@ -91,11 +102,11 @@ def select_rows(
         results = words[first:], positions[first:]
         tasks, step = _tasks(count * parts, result_cost // parts)
         layout = parts, part_length, pitch, count * parts, step
-        write_shares(word).run(tasks, candidates, counts, shares, *results, *layout)
-        if sort and k > 1:
+        writer.run(tasks, candidates, counts, shares, *results, *layout)
+        if sorter and k > 1:
             spare = np.empty((count, k), word), np.empty((count, k), np.int64)
             tasks, step = _tasks(count, 4 * result_cost)
-            sort_rows(word).run(tasks, rule, *results, *spare, k, count, step)
+            sorter.run(tasks, rule, *results, *spare, k, count, step)
     return words, positions
 
 

@@ -5,23 +5,24 @@ from typing import Annotated, Any
 import numpy as np
 
 from ..kernel import Task, kernel
-from ..simd import Int64s, Pointer, Value, Var, constant, inlined, lane_sum, tile
+from ..simd import Int64s, Pointer, Value, Var, constant, inlined, loop, tile
 from .keys import key_at, lane_numbers, lanes_of
-from .threshold import vectors
 
 _RADIX_FROM = 128
 _DIGITS = 256
 
 
 @tile
-def _rank(keys: Pointer, count: Value, place: Value) -> Value:
-    """How many keys come before the one at `place`."""
-    word, key = keys.dtype, keys[place]
-    total = Var(constant(0, word, lanes_of(word)))
-    for vector, first, valid in vectors(keys, count):
-        earlier = lane_numbers(word) < (place - first).to(word)
-        total.value += (((vector > key) | (vector == key) & earlier) & valid).to(word)
-    return lane_sum(total.value).to(np.int64)
+def find_ranks(keys: Pointer, count: Value, ranks: Pointer) -> None:
+    """How many keys come before each, by comparing every pair. Both need a vector of slack."""
+    word, lanes = keys.dtype, lanes_of(keys.dtype)
+    for first in loop(count, step=lanes):
+        own, places = (keys + first).load(lanes), lane_numbers(word) + first.to(word)
+        total = Var(constant(0, word, lanes))
+        for place in loop(count):
+            other = keys[place]
+            total.value += ((own < other) | (own == other) & (places > place.to(word))).to(word)
+        (ranks + first).store(total.value)
 
 
 @inlined
@@ -57,10 +58,12 @@ def sort_rows(word: np.dtype[Any]) -> Task:
             in_spare = k < _RADIX_FROM
             if in_spare:
                 keys = starts.cast(word)
+                ranks = keys + _RADIX_FROM
                 for place in range(k):
                     keys[place] = key_at(rule, words, place)
+                find_ranks(keys, k, ranks)
                 for place in range(k):
-                    rank = _rank(keys, k, place)
+                    rank = ranks[place]
                     to_words[rank], to_positions[rank] = words[place], positions[place]
                 words, positions, to_words, to_positions = to_words, to_positions, words, positions
             else:

@@ -1,5 +1,6 @@
 """Dense passes that apply sparse values on the way: committing a step, and averaging packets."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -7,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernel import Task, kernel
+from ..pool import thread_count
 from ..simd import Doubles, Int64s, Pointer, Value, inlined, loop, pointer_at, tile
 from .keys import lanes_of
 from .sources import Carry, Source
 
-_SPAN = 1 << 15  # elements to a task: they stay in the second-level cache
+_SPAN = 1 << 15  # elements to a task of the mean: their sums stay in the second-level cache
+_COMMIT_SPANS = 1 << 15, 1 << 18  # the shortest and the longest
+_STREAMS, _RUN = 2, 32  # memory is fastest in a few far-apart streams, a few lines at a time
 
 
 def commit(
@@ -19,8 +23,14 @@ def commit(
 ) -> None:
     """Add a flat gradient to its carry. At `indices`, leave only `unsent`, or zero."""
     arrays = gradient, carry.residual, carry.velocity, indices, unsent
+    (shortest, longest), parts = _COMMIT_SPANS, thread_count()
+    span = min(max(gradient.size // (8 * parts) & -shortest, shortest), longest)
+    spans = -(-gradient.size // span)
+    parts = min(parts, spans)
+    spans_a_part = -(-spans // parts)
+    sizes = gradient.size, indices.size, span, parts, spans_a_part
     run = _commit(Source.of(gradient.dtype, carry)).run
-    run(-(-gradient.size // _SPAN), *arrays, carry.momentum, gradient.size, indices.size)
+    run(parts * spans_a_part, *arrays, carry.momentum, *sizes)
 
 
 def weighted_mean(
@@ -62,13 +72,18 @@ def _commit(source: Source) -> Task:
     def accumulate(
         gradient: Pointer, residual: Pointer, velocity: Pointer, momentum: Value, count: Value
     ) -> None:
-        whole = count & -vector
-        for places, lanes in (loop(whole, step=vector), vector), (loop(count, start=whole), 0):
-            for place in places:
-                update = source.update(gradient + place, velocity + place, momentum, lanes)
-                (residual + place).store(update + (residual + place).load(lanes))
-                if has_velocity:
-                    (velocity + place).store(update)
+        def add(place: Value, lanes: int) -> None:
+            update = source.update(gradient + place, velocity + place, momentum, lanes)
+            (residual + place).store(update + (residual + place).load(lanes))
+            if has_velocity:
+                (velocity + place).store(update)
+
+        length = count // _STREAMS & -_RUN
+        for run in loop(length, step=_RUN):
+            for stream, lane in itertools.product(range(_STREAMS), range(0, _RUN, vector)):
+                add(length * stream + run + lane, vector)
+        for place in loop(count, start=_STREAMS * length):
+            add(place, 0)
 
     def task(
         index: int,
@@ -81,8 +96,13 @@ def _commit(source: Source) -> Task:
         momentum: float,
         size: int,
         count: int,
+        span: int,
+        parts: int,
+        spans_a_part: int,
     ) -> None:
-        start, stop = index * _SPAN, min((index + 1) * _SPAN, size)
+        # Backwards from the end of each thread's part, which selection has left in the cache.
+        start = min(((index % parts + 1) * spans_a_part - 1 - index // parts) * span, size)
+        stop = min(start + span, size)
         accumulate(gradient + start, residual + start, velocity + start, momentum, stop - start)
         for place in range(_first_from(indices, count, start), _first_from(indices, count, stop)):
             residual[indices[place]] = 0.0 if _is_null(unsent) else unsent[place]

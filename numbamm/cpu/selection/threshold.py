@@ -25,7 +25,7 @@ from ..simd.compaction import Compaction
 from .keys import lane_numbers, lanes_of
 
 ALL_TIES = 1 << 62
-SPARE_KEYS = 1 << 15
+SPARE_KEYS = 1 << 17
 _NOT_WORTH_NARROWING = 64
 
 
@@ -43,13 +43,24 @@ def vectors(keys: Pointer, count: Value) -> Iterator[tuple[Value, Value, Value]]
 
 
 @tile
-def _extremes(keys: Pointer, count: Value) -> tuple[Value, Value]:
+def _limits(keys: Pointer) -> tuple[Value, Value]:
+    limits = np.iinfo(keys.dtype)
+    return constant(limits.min, np.int64), constant(limits.max, np.int64)
+
+
+def _between(vector: Value, low: Value, high: Value) -> Value:
+    return (vector >= low.to(vector.dtype)) & (vector <= high.to(vector.dtype))
+
+
+@tile
+def _extremes_between(keys: Pointer, count: Value, low: Value, high: Value) -> tuple[Value, Value]:
     least = int(np.iinfo(keys.dtype).min)
-    high, inverted_low = (Var(constant(least, keys.dtype, lanes_of(keys.dtype))) for _ in range(2))
+    top, inverted = (Var(constant(least, keys.dtype, lanes_of(keys.dtype))) for _ in range(2))
     for vector, _, valid in vectors(keys, count):
-        high.value = maximum(high.value, where(valid, vector, least))
-        inverted_low.value = maximum(inverted_low.value, where(valid, ~vector, least))
-    return (~lane_max(inverted_low.value)).to(np.int64), lane_max(high.value).to(np.int64)
+        inside = _between(vector, low, high) & valid
+        top.value = maximum(top.value, where(inside, vector, least))
+        inverted.value = maximum(inverted.value, where(inside, ~vector, least))
+    return (~lane_max(inverted.value)).to(np.int64), lane_max(top.value).to(np.int64)
 
 
 @tile
@@ -72,8 +83,7 @@ def count_equal(keys: Pointer, count: Value, bar: Value) -> Value:
 def _copy_between(keys: Pointer, count: Value, low: Value, high: Value, out: Pointer) -> Value:
     copied = Var(constant(0, np.int64))
     for vector, _, valid in vectors(keys, count):
-        inside = (vector >= low.to(keys.dtype)) & (vector <= high.to(keys.dtype))
-        compact = Compaction(inside & valid)
+        compact = Compaction(_between(vector, low, high) & valid)
         (out + copied.value).store(compact(vector))
         copied.value += compact.count
     return copied.value
@@ -86,15 +96,13 @@ def find_threshold(
     """`bar` and `ties`: the top k are the keys above `bar` and the first `ties` that equal it.
 
     The keys, at least k, lie in runs that start `pitch` apart. Each pass halves the range that
-    holds the answer, so no data needs more passes than a key has bits. Once few keys are in that
-    range they are copied to `spare`, and the passes read only those.
+    holds the answer, so time is linear. When a pass divides nothing, as among many ties, the range
+    shrinks to fit its keys. Once few are in it they are copied to `spare`, and only those are read.
     """
-    low, high = _extremes(keys, counts[0])
-    held = counts[0]
-    for run in range(1, runs):
-        least, most = _extremes(keys + run * pitch, counts[run])
-        low, high, held = min(low, least), max(high, most), held + counts[run]
-    from_low, above_high, dropped_above, narrowed = held, 0, 0, False
+    (low, high), held = _limits(keys), 0
+    for run in range(runs):
+        held += counts[run]
+    from_low, above_high, dropped_above, narrowed, loose = held, 0, 0, False, True
     while low < high and from_low > k:
         inside = from_low - above_high
         if held > _NOT_WORTH_NARROWING and inside <= min(held // 4, SPARE_KEYS):
@@ -103,10 +111,19 @@ def find_threshold(
                 count = held if narrowed else counts[run]
                 copied += _copy_between(keys + run * pitch, count, low, high, spare + copied)
             keys, runs, held, dropped_above, narrowed = spare, 1, copied, above_high, True
+        if loose:
+            new_low, new_high = high, low
+            for run in range(runs):
+                count = held if narrowed else counts[run]
+                least, most = _extremes_between(keys + run * pitch, count, low, high)
+                new_low, new_high = min(new_low, least), max(new_high, most)
+            low, high, loose = new_low, new_high, False
+            continue
         middle = (low & high) + ((low ^ high) >> 1)
         above = dropped_above
         for run in range(runs):
             above += count_above(keys + run * pitch, held if narrowed else counts[run], middle)
+        loose = not above_high < above < from_low
         if above >= k:
             low, from_low = middle + 1, above
         else:

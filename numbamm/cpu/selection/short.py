@@ -1,0 +1,59 @@
+"""The top k of rows so short that ranking every element costs less than finding a threshold."""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from ..kernel import Task, kernel
+from ..simd import Bytes, Int64s, Pointer, Value, loop, minimum, tile
+from ..simd.values import from_lanes
+from .keys import Keys, lanes_of, word_dtype
+from .sort import find_ranks
+from .sources import row_offset
+
+SHORT_ROW = 40  # whole vectors
+
+
+@kernel
+def select_short_rows(element: np.dtype[Any]) -> Task:
+    word = word_dtype(element)
+    lanes = lanes_of(word)
+
+    @tile
+    def read(
+        data: Pointer, stride: Value, length: Value, rule: Pointer, words: Pointer, keys: Pointer
+    ) -> None:
+        for first in loop(length, step=lanes):
+            places = (minimum(first + lane, length - 1) for lane in range(lanes))
+            vector = from_lanes([(data + p * stride).cast(element)[0].to(word) for p in places])
+            (words + first).store(vector)
+            (keys + first).store(Keys(rule, word)(vector))
+
+    def task(
+        index: int,
+        words: Annotated[Pointer, word],
+        data: Bytes,
+        rule: Int64s,
+        axes: Int64s,
+        top_words: Annotated[Pointer, word],
+        top_positions: Int64s,
+        stride: int,
+        length: int,
+        k: int,
+        sort: int,
+        rows: int,
+        step: int,
+    ) -> None:
+        keys, ranks, order = words + SHORT_ROW, words + 2 * SHORT_ROW, words + 3 * SHORT_ROW
+        for row in range(index * step, min((index + 1) * step, rows)):
+            read(data + row_offset(axes, row), stride, length, rule, words, keys)
+            find_ranks(keys, length, ranks)
+            kept = 0
+            for position in range(length):
+                order[ranks[position] if sort else kept] = position
+                kept += ranks[position] < k
+            for place in range(k):
+                top_words[row * k + place] = words[order[place]]
+                top_positions[row * k + place] = order[place]
+
+    return task
