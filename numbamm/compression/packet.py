@@ -120,7 +120,7 @@ class CompressedGradient:
             raise ValueError(f"{call}: max_size must be at least 0, got {max_size}")
         try:
             view = memoryview(data)
-        except TypeError:
+        except (TypeError, ValueError):  # the latter from an array whose dtype has no buffer format
             raise TypeError(f"{call}: data must be bytes-like, got {type(data).__name__}") from None
         view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
         try:

@@ -12,6 +12,7 @@ from ..ops.arguments import as_array, native
 from .wire import is_possible_shape
 
 _VERSION = 1
+_ARRAYS = "residual", "velocity"
 _CALL = "GradientCompressor.load_state_dict"
 
 
@@ -22,13 +23,22 @@ class Memory:
     residual: NDArray[Any] | None = None  # contiguous and of `shape`, as is the velocity
     velocity: NDArray[Any] | None = None
 
+    def __post_init__(self) -> None:
+        # Kernels write to these, and unpickling may lend read-only memory, as Ray and joblib do.
+        for field in _ARRAYS:
+            if (array := getattr(self, field)) is not None:
+                setattr(self, field, np.require(array, requirements=["C", "W"]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memory, (self.shape, self.steps, self.residual, self.velocity)
+
 
 def save(memories: Mapping[str, Memory]) -> dict[str, NDArray[Any]]:
     state = {"version": np.array([_VERSION], np.int64)}
     for name, memory in memories.items():
         state[f"shape/{name}"] = np.array([len(memory.shape), *memory.shape], np.int64)
         state[f"steps/{name}"] = np.array([memory.steps], np.int64)
-        for field in "residual", "velocity":
+        for field in _ARRAYS:
             if (array := getattr(memory, field)) is not None:
                 state[f"{field}/{name}"] = array.copy()
     return state

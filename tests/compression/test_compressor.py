@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numbamm as nmm
+
+from ..selection.fences import fenced, needs_mprotect
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -135,6 +138,28 @@ def test_equals_the_recurrence_in_numpy(dtype, momentum, value_dtype, rng):
             assert_array_equal(state["velocity/w"], velocity.reshape(shape))
 
 
+def assert_every_element_is_sent_or_owed(gradient):
+    ours = compressor(0.01)
+    sent = sum(ours.compress(gradient).to_dense() for _ in range(2))
+    assert_array_equal(sent + ours.state_dict()["residual/"], 2 * gradient)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+@pytest.mark.parametrize("size", [32_769, 5 * 32_768, 2_200_001])
+def test_the_commit_covers_a_gradient_once(size, threads, set_threads, rng):
+    set_threads(threads)
+    assert_every_element_is_sent_or_owed(rng.standard_normal(size, np.float32))
+
+
+@needs_mprotect
+def test_nothing_beyond_a_gradient_is_read(rng):
+    room = fenced(np.float32)
+    room[:] = rng.standard_normal(room.size)
+    for length in *range(1, 140), 1025, room.size:
+        assert_every_element_is_sent_or_owed(room[:length])
+        assert_every_element_is_sent_or_owed(room[-length:])
+
+
 @pytest.mark.parametrize("value", [0.0, 1e-45, 1e-39, 3e38])
 def test_int8_at_the_ends_of_the_range(value):
     gradient, half = np.full(4, value, np.float32), compressor(0.5, value_dtype="int8")
@@ -236,6 +261,19 @@ def test_states_are_copies():
     ours.load_state_dict(state)
     ours.compress([4.0, -3, 2, 1], name="w")
     assert frozen(state) == before
+
+
+def test_a_compressor_unpickled_from_read_only_memory_leaves_it_alone():
+    ours, buffers = compressor(0.25, momentum=0.5), []
+    gradient = np.float32([4, -3, 2, 1])
+    ours.compress(gradient)
+    data = pickle.dumps(ours, 5, buffer_callback=buffers.append)
+    lent = [bytes(buffer) for buffer in buffers]
+    twin = pickle.loads(data, buffers=lent)
+    sent = twin.compress(gradient).to_bytes()
+    assert lent == [bytes(buffer) for buffer in buffers] != []
+    assert sent == ours.compress(gradient).to_bytes()
+    assert frozen(twin.state_dict()) == frozen(ours.state_dict())
 
 
 def stored_state():

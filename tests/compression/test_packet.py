@@ -49,15 +49,26 @@ def test_stored_packets_open_and_are_written_alike(name):
     assert packet.to_bytes() == stored(name)
 
 
-def test_the_bytes_are_as_documented():
-    indices, values, shape = STORED["sparse-float32"]
-    low = 5  # floor(log2(200 / 4))
-    bits = [index >> bit & 1 for bit in range(low) for index in indices]
-    marks = {(index >> low) + place for place, index in enumerate(indices)}
-    bits += [place in marks for place in range(4 + (199 >> low))]
-    number = sum(bit << place for place, bit in enumerate(bits))
-    body = header(4, shape) + struct.pack("<4f", *values) + number.to_bytes(4, "little")
-    assert stored("sparse-float32") == sealed(body)
+@pytest.mark.parametrize("size", [1000, 100_003, 2**45])
+@pytest.mark.parametrize("count", [1, 4, 63, 64, 65, 249, 250, 999])
+def test_the_bytes_are_as_documented(size, count, rng):
+    indices = sorted(rng.choice(size, count, replace=False).tolist())
+    if size <= 4 * count:
+        bits = [place in indices for place in range(size)]
+    else:
+        low = math.floor(math.log2(size / count))
+        marks = {(index >> low) + place for place, index in enumerate(indices)}
+        bits = [index >> bit & 1 for bit in range(low) for index in indices]
+        bits += [place in marks for place in range(count + (size - 1 >> low))]
+    values = struct.pack(f"<{count}f", *range(count))
+    body = header(count, [size]) + values + np.packbits(bits, bitorder="little").tobytes()
+    packet = nmm.CompressedGradient(indices, np.arange(count, dtype=np.float32), size)
+    assert packet.to_bytes() == sealed(body)
+
+
+def test_an_array_that_has_no_buffer_is_a_type_error():
+    with pytest.raises(TypeError, match="from_bytes: data must be bytes-like"):
+        from_bytes(np.ones(40, ml_dtypes.bfloat16))
 
 
 @given(

@@ -15,7 +15,10 @@ from numpy.testing import assert_array_equal
 import numbamm as nmm
 from numbamm.cpu.selection import rows
 
+from .fences import fenced, needs_mprotect
+
 MODES = "largest", "smallest", "magnitude"
+ONE_THREAD = {"NUMBAMM_NUM_THREADS": "1"}
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 INTEGERS = [bool, *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))]
 
@@ -182,11 +185,38 @@ def test_equals_a_stable_sort(seed, count, length, spread, mode, dtype, data):
     check(a, data.draw(st.integers(0, length)), mode)
 
 
-def test_nothing_outside_a_slice_is_chosen():
-    for length in range(1, 70):
-        buffer = np.full(length + 32, np.inf, np.float32)
-        buffer[16:-16] = np.arange(length)
-        assert nmm.top_k(buffer[16:-16], 1)[0] == length - 1
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_short_rows_of_every_length(dtype, rng):
+    for length in range(1, 50):
+        a = rng.choice([np.nan, -np.inf, -2, -0.0, 0, 1, 2], (length, 9)).astype(dtype)
+        check(a, [1, (length + 1) // 2, length], rng.choice(MODES), axis=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_few_distinct_values_far_apart(dtype, rng):
+    check(rng.choice([-1e18, -1, 0, 3, 1e18], 300_000).astype(dtype), range(1, 300_000, 49_999))
+
+
+@needs_mprotect
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+def test_nothing_beyond_an_array_is_read(dtype, rng):
+    room = fenced(dtype)
+    room[:] = rng.integers(-99, 99, room.size)
+    for length in *range(1, 70), 1023, 1025, room.size:
+        for a in room[:length], room[-length:], room[length - 1 :: -1], room[: -length - 1 : -1]:
+            check(a, min(length, 5))
+
+
+def test_a_new_shape_compiles_nothing():
+    script = """
+import numpy as np, numbamm as nmm
+from numbamm.cpu import compiler
+nmm.top_k(np.ones(3, "f4"), 1)
+loaded = set(compiler._engines)
+nmm.top_k(np.ones((2, 5000), "f4"), 200)
+assert set(compiler._engines) == loaded
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | ONE_THREAD, check=True)
 
 
 def test_past_two_to_the_31_elements():
@@ -219,6 +249,9 @@ for dtype in "f4", "f8":
     for k in 5, 3000:
         best = np.argsort(-a, kind="stable")[:k]
         assert (nmm.top_k(a, k, sorted=False)[1] == np.sort(best)).all()
+    assert (nmm.top_k(a[:13], 5, sorted=False)[1] == np.sort(np.argsort(-a[:13])[:5])).all()
+packet = nmm.CompressedGradient(np.sort(best), a[best], a.shape)
+assert (packet.from_bytes(packet.to_bytes()).indices == packet.indices).all()
 """
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
