@@ -34,7 +34,7 @@ def one_array() -> Rows:
                 "us": _by_magnitude(values, k),
                 "np": partial(_argpartition, values, k),
             }
-            ours, theirs = race(contenders, rounds=2).values()
+            ours, theirs = race(contenders, rounds=3).values()
             times = f"{ours * 1e3:.1f}", f"{theirs * 1e3:.0f}", f"{theirs / ours:.1f}"
             yield name, f"{fraction:.1%}", *times, f"{values.nbytes / ours / 1e9:.0f}"
 
@@ -48,7 +48,7 @@ def many_rows() -> Rows:
             "us": partial(nmm.top_k, logits, k),
             "torch": partial(torch.topk, torch.from_numpy(logits), k),
         }
-        ours, theirs = race(contenders, rounds=2).values()
+        ours, theirs = race(contenders, rounds=3).values()
         yield rows, length, k, f"{ours * 1e6:.0f}", f"{theirs * 1e6:.0f}", f"{theirs / ours:.1f}"
 
 
@@ -57,7 +57,7 @@ def orders(size: int = 10**6) -> Rows:
     for k in 1, 1000, size // 2:
         for sort in False, True:
             calls = {name: partial(nmm.top_k, a, k, sorted=sort) for name, a in inputs.items()}
-            random, *others = race(calls, rounds=1, seconds=0.05).values()
+            random, *others = race(calls, rounds=3, seconds=0.01).values()
             yield k, sort, f"{random * 1e6:.0f}", *(f"{time / random:.1f}" for time in others)
 
 
@@ -65,7 +65,7 @@ def growth() -> Rows:
     values = np.concatenate([gaussian(SIZE, seed) for seed in range(10)])
     for size, k in (SIZE, SIZE // 100), (10 * SIZE, SIZE // 100), (10 * SIZE, SIZE // 10):
         call = _by_magnitude(values[:size], k)
-        seconds = race({"us": call}, rounds=2)["us"]
+        seconds = race({"us": call}, rounds=3)["us"]
         tracemalloc.start()
         call()
         peak = tracemalloc.get_traced_memory()[1]
