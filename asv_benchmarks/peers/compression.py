@@ -9,7 +9,7 @@ import numpy as np
 
 import numbamm as nmm
 
-from ..selection_inputs import GRADIENTS, Floats, gaussian
+from ..suites.selection_inputs import GRADIENTS, Floats, gaussian
 from .timing import print_table, race
 
 SIZE = 1 << 25

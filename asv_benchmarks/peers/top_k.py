@@ -9,7 +9,7 @@ import torch
 
 import numbamm as nmm
 
-from ..selection_inputs import GRADIENTS, ORDERS, Floats, gaussian
+from ..suites.selection_inputs import GRADIENTS, ORDERS, Floats, gaussian
 from .timing import memory_read_rate, print_table, race
 
 SIZE = 1 << 25

@@ -2,7 +2,7 @@
 
 import numbamm as nmm
 
-from ..selection_inputs import GRADIENTS
+from .selection_inputs import GRADIENTS
 
 
 class Compression:

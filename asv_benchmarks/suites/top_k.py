@@ -2,7 +2,7 @@
 
 import numbamm as nmm
 
-from ..selection_inputs import GRADIENTS, ORDERS, gaussian
+from .selection_inputs import GRADIENTS, ORDERS, gaussian
 
 
 class OneArray:
