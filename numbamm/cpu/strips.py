@@ -5,12 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..formats.blocks import Reader
 from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, offset_in_block
-from .simd import Pointer, Value, isa, where
+from .simd import Pointer, Value, isa, shuffle, stack, where
 
 LANES = isa.vector_bytes // 4
 STRIPS = PANEL_ROWS // LANES
+# Processors interleave the first halves of every 16 bytes in one step, and the rest in another.
+_STAGED_ORDER = sorted(range(isa.vector_bytes), key=lambda byte: byte % 16 // 8)
+_STAGED_AHEAD = 2  # words of indices, so that no look-up waits for its store
 
 
 def panel_block_bytes(layout: Layout) -> int:
@@ -22,6 +26,8 @@ class Strip:
 
     def __init__(self, layout: Layout, block: Pointer, index: Value | int) -> None:
         self.layout, self._block, self._first_row = layout, block, index * LANES
+        self._known: dict[tuple[Reader, int], Any] = {}
+        self._staged: dict[tuple[str, int], Pointer] = {}
 
     def field(self, name: str, index: int = 0) -> Pointer:
         """Where the strip's values of one element of a field lie."""
@@ -37,5 +43,36 @@ class Strip:
     def take(self, table: NDArray[Any], indices: Value) -> Value:
         return isa.take(table, indices)
 
+    def entry(
+        self, table: NDArray[np.uint32], field: str, index: int, high: Reader | None
+    ) -> Value:
+        word, byte = divmod(index, 4)
+        places = range(byte, 4 * LANES, 4)
+        if high is None:
+            return isa.gather(table, self.field(field, word).cast(np.uint8), places)
+        for coming in range(self.layout.fields[field].shape[0])[word : word + 1 + _STAGED_AHEAD]:
+            if (field, coming) not in self._staged:
+                self._staged[field, coming] = _stage(self.word(field, coming), high(self, coming))
+        return isa.gather(table, self._staged[field, word], [*map(_STAGED_ORDER.index, places)])
+
+    def pick(self, table: NDArray[np.uint8], word: Value) -> Value:
+        return isa.pick(table, word.view(np.uint8)).view(np.uint32)
+
+    def half(self, word: Value) -> Value:
+        return isa.half_to_float(word.to(np.uint16))
+
+    def once(self, reader: Reader, index: int) -> Any:
+        if (reader, index) not in self._known:
+            self._known[reader, index] = reader(self, index)
+        return self._known[reader, index]
+
     def where(self, condition: Value, yes: Any, no: Any) -> Value:
         return where(condition, yes, no)
+
+
+def _stage(low: Value, high: Value) -> Pointer:
+    """Pair two vectors' bytes as uint16 in memory, from where single ones are cheapest to read."""
+    pairs = [byte + second for byte in _STAGED_ORDER for second in (0, isa.vector_bytes)]
+    room = stack(np.uint16, isa.vector_bytes)
+    room.store(shuffle(low.view(np.uint8), high.view(np.uint8), pairs).view(np.uint16))
+    return room

@@ -25,6 +25,24 @@ class Block(Protocol):
     def take(self, table: NDArray[Any], indices: Any) -> Any:
         """Entries of a table of 32-bit values. The indices must be in range for any bytes."""
 
+    def entry(
+        self, table: NDArray[np.uint32], field: str, index: int, high: "Reader | None"
+    ) -> Any:
+        """The entry of a large table that byte `index` of a field of words picks.
+
+        `high`, if given, reads a second byte for each of the field's, to go above it. The table
+        must have an entry for any bytes.
+        """
+
+    def pick(self, table: NDArray[np.uint8], word: Any) -> Any:
+        """For each byte of a word, the entry that its low nibble picks. Bytes must be below 128."""
+
+    def half(self, word: Any) -> Any:
+        """The float16 whose bits are a word's low half, as float32."""
+
+    def once(self, reader: "Reader", index: int) -> Any:
+        """`reader(self, index)`, which a kernel works out only the first time that it is asked."""
+
     def where(self, condition: Any, yes: Any, no: Any) -> Any: ...
 
 
@@ -66,6 +84,24 @@ class NumpyBlocks:
 
     def take(self, table: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(table[indices])
+
+    def entry(
+        self, table: NDArray[np.uint32], field: str, index: int, high: Reader | None
+    ) -> NDArray[np.uint32]:
+        word, byte = divmod(index, 4)
+        indices = self.word(field, word) >> 8 * byte & 255
+        if high:
+            indices |= (high(self, word) >> 8 * byte & 255) << 8
+        return self.take(table, indices)
+
+    def pick(self, table: NDArray[np.uint8], word: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        return self.take(table, word.view(np.uint8) & 0x8F).view(np.uint32)
+
+    def half(self, word: NDArray[np.uint32]) -> NDArray[np.float32]:
+        return word.astype(np.uint16).view(np.float16).astype(np.float32)
+
+    def once(self, reader: Reader, index: int) -> Any:
+        return reader(self, index)
 
     def where(self, condition: Any, yes: Any, no: Any) -> NDArray[Any]:
         return np.asarray(np.where(condition, yes, no))

@@ -1,13 +1,17 @@
 """x86 with AVX2, FMA and F16C."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
 from .portable import ByteDot, Portable
-from .values import Value, builder, call, constant, intrinsic, where
+from .values import Value, builder, call, constant, intrinsic, ir_type, table_address, where
+
+if TYPE_CHECKING:
+    from .memory import Pointer
 
 
 def _pair_dot(a: Value, b: Value) -> Value:
@@ -88,6 +92,26 @@ class Avx2(Portable):
         halves = [constant(half, table.dtype).view(np.int32) for half in (entries[:8], entries[8:])]
         low, high = (call("llvm.x86.avx2.permd", np.int32, 8, half, indices) for half in halves)
         return where(indices.view(np.int32) << 28 < 0, high, low).view(table.dtype)
+
+    def gather(self, table: NDArray[np.uint32], indices: "Pointer", places: Sequence[int]) -> Value:
+        """Lane by lane, since vpgatherdd is microcoded on AMD and on many Intel processors.
+
+        As assembly, it is one instruction to LLVM, which can then neither take long over it nor
+        trade the loads of indices for extractions from the vector that stored them.
+        """
+        size, lines = indices.dtype.itemsize, []
+        for lane, place in enumerate(places):
+            half, entry = "${0:x}" if lane < 4 else "%xmm15", "($1,%rax,4)"
+            insert = f"vpinsrd $${lane % 4}, {entry}, {half}" if lane % 4 else f"vmovd {entry}"
+            lines += [f"movz{'bw'[size - 1]}l {place * size}($2), %eax", f"{insert}, {half}"]
+        text = "\n".join([*lines, "vinserti128 $$1, %xmm15, $0, $0"])
+        addresses = [table_address(table), indices.ir]
+        signature = ir.FunctionType(ir_type(np.uint32, 8), [address.type for address in addresses])
+        registers = "=&x,r,r,~{rax},~{xmm15},~{memory}"
+        return Value(builder().asm(signature, text, registers, addresses, True), np.uint32)
+
+    def pick(self, table: NDArray[np.uint8], indices: Value) -> Value:
+        return self.take(table, indices)  # vpshufb ignores bits 4 to 6
 
     def pair_dot(self, a: Value, b: Value) -> Value:
         return _pair_dot(a, b)

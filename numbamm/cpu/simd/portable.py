@@ -3,12 +3,25 @@
 An instruction set subclasses `Portable` and replaces what it does better.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .values import Value, builder, constant, intrinsic, signed_byte, table_address, where
+
+if TYPE_CHECKING:
+    from .memory import Pointer
+
+
+def _entries(table: NDArray[Any], indices: Sequence[Value]) -> Value:
+    emit, address = builder(), table_address(table)
+    entries = constant(0, table.dtype, len(indices)).ir
+    for lane, index in enumerate(indices):
+        entry = emit.load(emit.gep(address, [index.to(np.intp).ir]))
+        entries = emit.insert_element(entries, entry, constant(lane, np.int32).ir)
+    return Value(entries, table.dtype)
 
 
 class ByteDot:
@@ -67,12 +80,15 @@ class Portable:
 
     def take(self, table: NDArray[Any], indices: Value) -> Value:
         """Look each lane up in a table, whose entries are as wide as the lanes."""
-        emit, address = builder(), table_address(table)
-        entries = constant(0, table.dtype, indices.lanes).ir
-        for lane in range(indices.lanes):
-            entry = emit.load(emit.gep(address, [indices[lane].to(np.intp).ir]))
-            entries = emit.insert_element(entries, entry, constant(lane, np.int32).ir)
-        return Value(entries, table.dtype)
+        return _entries(table, [indices[lane] for lane in range(indices.lanes)])
+
+    def gather(self, table: NDArray[np.uint32], indices: "Pointer", places: Sequence[int]) -> Value:
+        """`table[indices[place]]` for each lane's place. The indices are uint8 or uint16."""
+        return _entries(table, [indices[place] for place in places])
+
+    def pick(self, table: NDArray[np.uint8], indices: Value) -> Value:
+        """Look up the low nibbles of bytes that are below 128."""
+        return self.take(table, indices & 15)
 
     def pair_dot(self, a: Value, b: Value) -> Value:
         """Multiply int16 lanes, and add each neighbouring pair into an int32 lane."""
