@@ -96,8 +96,16 @@ class Portable:
         return _entries(table, [indices[place] for place in places])
 
     def pick(self, table: NDArray[np.uint8], indices: Value) -> Value:
-        """Look up the low nibbles of bytes that are below 128."""
-        return self.take(table, indices & 15)
+        """Look up the low nibbles of bytes that are below 128, in a table of 16."""
+        entries = table.tolist()
+        if entries[:8] == entries[8:]:
+            entries = entries[:8]
+        # A tree of choices stays in vectors, so it compiles sooner than sixteen loads.
+        choices = [constant(entry, np.uint8, indices.lanes) for entry in entries]
+        for bit in range(len(entries).bit_length() - 1):
+            clear = indices & 1 << bit == 0
+            choices = [where(clear, *choices[n : n + 2]) for n in range(0, len(choices), 2)]
+        return choices[0]
 
     def pair_dot(self, a: Value, b: Value) -> Value:
         """Multiply int16 lanes, and add each neighbouring pair into an int32 lane."""
