@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .blocks import Block, NumpyBlocks, Reader, Word, deal
+from .recoding import Recoding
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -26,6 +27,7 @@ class Layout:
     parameters: Mapping[str, int | str] = field(default_factory=dict)  # of a format with variants
     encodable: bool = True
 
+    recoding: Recoding | None = None  # from GGUF's bytes to those that `fields` describes
     fields: np.dtype[np.void]
     streams: Mapping[str, int] = field(default_factory=dict)  # fields that are read after `deal`
     block_size: int  # 32, 64, 128 or 256
@@ -33,6 +35,7 @@ class Layout:
 
     bits: int
     codes: Reader
+    from_grid: bool = False  # whether `codes` looks them up with `Block.entry`
     # A code's value is `levels[code]`, or `small_float(block, code)`, or else `code - zero`.
     levels: tuple[float, ...] | None = None  # at most 16
     small_float: Callable[[Block, Any], Any] | None = None
@@ -112,6 +115,8 @@ class Layout:
 
     def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The plain NumPy decoder: bytes (rows, bytes per row) to weights (rows, padded K)."""
+        if self.recoding:
+            data = self.recoding.apply(data)
         records = data.copy().view(self.fields).reshape(-1)
         for name, width in self.streams.items():
             records[name] = deal(records[name], width)

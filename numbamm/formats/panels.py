@@ -48,6 +48,8 @@ def pack(layout: Layout, data: NDArray[np.uint8], panels: NDArray[np.void]) -> N
     """Write GGUF rows (rows, bytes per row) into `panels`; spare rows become zeros."""
     if spare := -len(data) % PANEL_ROWS:
         data = np.concatenate([data, np.zeros((spare, data.shape[1]), np.uint8)])
+    if layout.recoding:
+        data = layout.recoding.apply(data)
     blocks = np.ascontiguousarray(data).view(layout.fields)
     blocks = blocks.reshape(len(panels), PANEL_ROWS, panels.shape[1])
     for name, (home, places) in _homes(layout).items():
@@ -67,7 +69,8 @@ def unpack(layout: Layout, panels: NDArray[np.void], rows: NDArray[np.intp]) -> 
         if name in layout.streams:
             values = deal(values, layout.streams[name], undo=True)
         blocks[name] = values.view(layout.fields[name].base)
-    return blocks.view(np.uint8)
+    data = blocks.view(np.uint8)
+    return layout.recoding.apply(data, undo=True) if layout.recoding else data
 
 
 def offset_in_block(layout: Layout, field: str, index: int = 0) -> int:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from . import ggml
+from . import ggml, grids
 from .layout import Layout
 
-LAYOUTS: Mapping[str, Layout] = {layout.name: layout for layout in ggml.LAYOUTS}
+LAYOUTS: Mapping[str, Layout] = {layout.name: layout for layout in ggml.LAYOUTS + grids.LAYOUTS}
 
 
 @dataclass(frozen=True)

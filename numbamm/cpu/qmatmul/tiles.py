@@ -45,6 +45,12 @@ def add_packed(
             sums = _add_group(layout, strips, 0, x, rows)
             _add_block(layout, strips, x, sums, totals + first * PANEL_ROWS)
         return
+    if layout.from_grid:  # bound by look-ups, not by memory: one strip leaves them the registers
+        for stream in loop(STREAMS):
+            for strip in loop(STRIPS):
+                first_total = totals + stream * (rows * PANEL_ROWS) + strip * LANES
+                _add_strip(layout, block_of(stream), strip, x, rows, first_total)
+        return
     group_bytes = panel_block_bytes(layout) // layout.groups
     turn = min(max(1, round(_TURN_BYTES / group_bytes)), layout.groups)
     for first in range(0, layout.groups, turn):
@@ -87,6 +93,23 @@ def add_expanded(
             ),
         )
     _add_block(layout, strips, x, _load(spare, rows), totals)
+
+
+def _add_strip(
+    layout: Layout, block: Pointer, index: Value, x: Pointer, rows: int, totals: Pointer
+) -> None:
+    """One strip's whole block. Meanwhile it prefetches its share of the panel's next block."""
+    strip, sums = Packed(layout, block, index), [_zero(layout)] * rows
+    share = panel_block_bytes(layout) // STRIPS
+    coming = block + (index + STRIPS) * share
+    for turn, group in enumerate(layout.group_order):
+        for line in range(0, share, 64):
+            if line * layout.groups // share == turn:
+                (coming + line).prefetch(level=2)
+        sums = [*map(isa.pin, _add_group(layout, [strip], group, x, rows, sums.__getitem__))]
+    for row, block_sum in enumerate(sums):
+        record = x + row * scheme_for(layout).record_size
+        _add_block(layout, [strip], record, [block_sum], totals + row * PANEL_ROWS)
 
 
 def _add_group(
