@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from . import ggml
+from . import ggml, grids
 from .families import FAMILIES, variant
 from .layout import Layout
 
-LAYOUTS: Mapping[str, Layout] = {layout.name: layout for layout in ggml.LAYOUTS}
+LAYOUTS: Mapping[str, Layout] = {layout.name: layout for layout in ggml.LAYOUTS + grids.LAYOUTS}
 
 # LAYOUTS has GGUF's formats. A family's name stands for its usual variant.
 _NAMED = {**LAYOUTS, **{name: variant(name) for name in FAMILIES}}

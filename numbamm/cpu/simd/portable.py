@@ -3,7 +3,8 @@
 An instruction set subclasses `Portable` and replaces what it does better.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,18 @@ from .values import (
     table_address,
     where,
 )
+
+if TYPE_CHECKING:
+    from .memory import Pointer
+
+
+def _entries(table: NDArray[Any], indices: Sequence[Value]) -> Value:
+    emit, address = builder(), table_address(table)
+    entries = constant(0, table.dtype, len(indices)).ir
+    for lane, index in enumerate(indices):
+        entry = emit.load(emit.gep(address, [index.to(np.intp).ir]))
+        entries = emit.insert_element(entries, entry, constant(lane, np.int32).ir)
+    return Value(entries, table.dtype)
 
 
 class ByteDot:
@@ -76,12 +89,23 @@ class Portable:
 
     def take(self, table: NDArray[Any], indices: Value) -> Value:
         """Look each lane up in a table, whose entries are as wide as the lanes."""
-        emit, address = builder(), table_address(table)
-        entries = constant(0, table.dtype, indices.lanes).ir
-        for lane in range(indices.lanes):
-            entry = emit.load(emit.gep(address, [indices[lane].to(np.intp).ir]))
-            entries = emit.insert_element(entries, entry, constant(lane, np.int32).ir)
-        return Value(entries, table.dtype)
+        return _entries(table, [indices[lane] for lane in range(indices.lanes)])
+
+    def gather(self, table: NDArray[np.uint32], indices: "Pointer", places: Sequence[int]) -> Value:
+        """`table[indices[place]]` for each lane's place. The indices are uint8 or uint16."""
+        return _entries(table, [indices[place] for place in places])
+
+    def pick(self, table: NDArray[np.uint8], indices: Value) -> Value:
+        """Look up the low nibbles of bytes that are below 128, in a table of 16."""
+        entries = table.tolist()
+        if entries[:8] == entries[8:]:
+            entries = entries[:8]
+        # A tree of choices stays in vectors, so it compiles sooner than sixteen loads.
+        choices = [constant(entry, np.uint8, indices.lanes) for entry in entries]
+        for bit in range(len(entries).bit_length() - 1):
+            clear = indices & 1 << bit == 0
+            choices = [where(clear, *choices[n : n + 2]) for n in range(0, len(choices), 2)]
+        return choices[0]
 
     def pair_dot(self, a: Value, b: Value) -> Value:
         """Multiply int16 lanes, and add each neighbouring pair into an int32 lane."""
