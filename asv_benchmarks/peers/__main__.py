@@ -8,6 +8,7 @@ import numbamm as nmm
 TABLES = (
     "qmatmul",
     "formats",
+    "checkpoints",
     "encoders",
     "runtime",
     "matmul",

@@ -253,7 +253,7 @@ class Linear(_Layer):
         if format is None and isinstance(weight, QuantizedArray):
             format, layout = weight.format, weight._storage.layout
             bits = layout.bits if bits is None else bits
-            group_size = layout.group_size if group_size is None else group_size
+            group_size = layout.scale_span if group_size is None else group_size
         assert format is not None
         layer = Linear(rounded_sum(total, delta, total.dtype), self._bias, exact=self._exact)
         layer.quantize_in_place(format, importance=importance, bits=bits, group_size=group_size)
