@@ -56,9 +56,7 @@ def multiply_packed(
             for index in range(TILE_ROWS):
                 for byte in 0, width * size - 1:
                     corner.at(index, byte).start.prefetch()
-            with clipped(
-                arithmetic, corner, rows=tile_rows, most_rows=TILE_ROWS, columns=left, width=width
-            ) as sums:
+            with clipped(arithmetic, corner, tile_rows, left) as sums:
                 narrow = (left <= lanes) & (tile_rows == TILE_ROWS)
                 with when(narrow):
                     sums.add(multiply(TILE_ROWS, 1, row, column))

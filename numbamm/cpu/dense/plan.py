@@ -1,6 +1,7 @@
 """From shapes, strides and dtypes to the words that steer the driver."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -67,8 +68,8 @@ def plan_product(
 ) -> Product:
     """Plan `out = a @ b`. `out` must not be empty, nor overlap itself or an operand."""
     arithmetic, for_a, for_b, packed, finisher = _routines(a.dtype, b.dtype, result, out.dtype)
-    strides = a.batch_strides, b.batch_strides, out.batch_strides
-    axes = [_Axis(*axis) for axis in zip(batch, *strides, strict=True) if axis[0] > 1][::-1]
+    every_axis = map(_Axis, batch, a.batch_strides, b.batch_strides, out.batch_strides)
+    axes = [axis for axis in every_axis if axis.length > 1][::-1]
 
     # Matrices that share B and follow each other in memory are more rows of one product.
     while axes and axes[0].b == 0:
@@ -90,16 +91,17 @@ def plan_product(
     if swapped:
         a, b, out = b.transposed(), a.transposed(), out.transposed()
         path, rows, columns, for_a, for_b = other, columns, rows, for_b, for_a
-        axes = [axis._replace(a=axis.b, b=axis.a) for axis in axes]
+        axes = [_Axis(axis.length, axis.b, axis.a, axis.out) for axis in axes]
 
     shape = Shape(math.prod(axis.length for axis in axes), rows, columns, depth)
     holds_sums = out.dtype == result == arithmetic.sum and out.column_stride == result.itemsize
     blocks = choose_blocks(arithmetic, path, shape, holds_sums, threads)
-    pack_b, multiply, b_stride = {
-        Path.PACKED: (for_b.pack_panels, packed, blocks.panel_stride),
-        Path.DOTS: (0, for_b.dots, b.column_stride),
-        Path.SWEEPS: (0, for_b.sweeps, b.row_stride),
-    }[path]
+    if path is Path.PACKED:
+        pack_b, multiply, b_stride = for_b.pack_panels, packed, blocks.panel_stride
+    elif path is Path.DOTS:
+        pack_b, multiply, b_stride = 0, for_b.dots, b.column_stride
+    else:
+        pack_b, multiply, b_stride = 0, for_b.sweeps, b.row_stride
     reads_a = a.dtype == result == arithmetic.factor == arithmetic.sum and _is_best_unpacked(
         a, path, blocks.task
     )
@@ -131,7 +133,7 @@ def plan_product(
         multiply=multiply,
         finish=finisher,
     )
-    words = np.array([*loops, *(word for axis in axes for word in axis)], np.int64)
+    words = np.fromiter(itertools.chain(loops, *axes), np.int64)
     return Product(driver(), shape.count(blocks.task), words, swapped)
 
 
@@ -141,8 +143,7 @@ def _choose_path(arithmetic: Arithmetic, rows: int, columns: int, depth: int, b:
         long = depth >= max(arithmetic.lanes, 4 * rows) * arithmetic.word_depth
         if b.row_stride == b.dtype.itemsize and long:
             return Path.DOTS
-        vectors = sizes.WIDE_VECTORS if rows <= sizes.WIDE_ROWS else sizes.TILE_VECTORS
-        if b.column_stride == b.dtype.itemsize and columns >= vectors * arithmetic.lanes:
+        if b.column_stride == b.dtype.itemsize and columns >= sizes.TILE_VECTORS * arithmetic.lanes:
             return Path.SWEEPS
     return Path.PACKED
 

@@ -22,9 +22,9 @@ SKINNY_ROWS = 16
 SKINNY_A_BYTES = 256 << 10
 SKINNY_SUMS_BYTES = 256 << 10
 DOT_ROWS, DOT_COLUMNS = 3, 4
-WIDE_ROWS, WIDE_VECTORS = 3, 4  # so few rows leave registers for a wider tile
+SWEEP_ROWS = 4  # in a tile: a band is so short that the next tile must start before this one ends
+WIDE_VECTORS = 4  # fewer rows than that leave registers for a wider tile
 BAND = 8  # rows of B that are read side by side: as many as one set of a cache holds
-DEEP_BAND = 12  # for more rows of A than that, whose sums cost more to revisit
 IN_PLACE_SWEEP_DEPTH = 64  # up to this depth, sums are revisited too seldom to need the scratch
 FETCH_AHEAD = 384  # bytes
 

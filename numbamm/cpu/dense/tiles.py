@@ -6,8 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..simd import Pointer, Value, Var, address_of, loop, pointer_at, stack, when, where
+from ..simd import (
+    Pointer,
+    Value,
+    Var,
+    address_of,
+    constant,
+    isa,
+    loop,
+    pointer_at,
+    stack,
+    when,
+    where,
+)
 from .arithmetic import Arithmetic
+from .sizes import SKINNY_ROWS, TILE_ROWS, TILE_VECTORS
 
 
 class Sums(NamedTuple):
@@ -45,32 +58,36 @@ def multiply_tile(
     a: Pointer,
     a_stride: Value | int,
     load_b: Callable[[Value, int], Value],
-    words: Value,
+    words: Value | int,
     *,
     unroll: int = 1,
     fetch: Pointer | None = None,
 ) -> list[list[Value]]:
     """Sums of rows of A times B, of which `load_b(word, index)` gives a vector.
 
-    As many words are fetched from `fetch` on the way.
+    A constant number of words is unrolled in full. Otherwise as many are fetched from `fetch`.
     """
     totals = [[Var(arithmetic.zeros()) for _ in range(vectors)] for _ in range(rows)]
 
     def step(word: Value) -> None:
         def load_a(row: int) -> Value:
             scalar: Value = (a + a_stride * row).cast(arithmetic.sum)[word]
-            return scalar.splat(arithmetic.lanes)
+            vector = scalar.splat(arithmetic.lanes)
+            return isa.pin(vector) if isinstance(words, int) else vector
 
         add_products(arithmetic, totals, load_a, lambda index: load_b(word, index))
 
-    whole = words - words % unroll
-    for word in loop(whole, step=unroll):
-        if fetch is not None:
-            (fetch.cast(arithmetic.sum) + word).prefetch(2)
-        for offset in range(unroll):
-            step(word + offset)
-    if unroll > 1:
-        for word in loop(words, start=whole):
+    if isinstance(words, int):
+        for offset in range(words):
+            step(constant(offset, np.int64))
+    else:
+        whole = words - words % unroll
+        for word in loop(whole, step=unroll):
+            if fetch is not None:
+                (fetch.cast(arithmetic.sum) + word).prefetch(2)
+            for offset in range(unroll):
+                step(word + offset)
+        for word in loop(words, start=whole) if unroll > 1 else ():
             step(word)
     return [[total.value for total in row] for row in totals]
 
@@ -93,17 +110,11 @@ def add_products(
 
 @contextmanager
 def clipped(
-    arithmetic: Arithmetic,
-    sums: Sums,
-    *,
-    rows: Value,
-    most_rows: int,
-    columns: Value,
-    width: int,
-    skipped: Value | int = 0,
+    arithmetic: Arithmetic, sums: Sums, rows: Value, columns: Value, skipped: Value | int = 0
 ) -> Iterator[Sums]:
-    """Where tiles `width` wide may write, when only `columns` after the first `skipped` count."""
-    spare, ragged = stack(arithmetic.sum, most_rows * width), columns < width
+    """Where tiles may write, when only `columns` after the first `skipped` count."""
+    width = TILE_VECTORS * arithmetic.lanes
+    spare, ragged = stack(arithmetic.sum, max(SKINNY_ROWS, TILE_ROWS) * width), columns < width
     start = pointer_at(where(ragged, address_of(spare), address_of(sums.start)), np.uint8)
     stride = where(ragged, width * arithmetic.word_bytes, sums.stride)
     yield Sums(start, stride, sums.fresh | ragged)
