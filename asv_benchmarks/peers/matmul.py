@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 import numbamm as nmm
 
-from .timing import memory_read_rate, print_table, race
+from .timing import _read, print_table, race
 
 Array = NDArray[Any]
 SIZES = 256, 383, 512, 1024, 1531, 2048, 4096
@@ -34,8 +35,7 @@ def ours(a: Array, b: Array) -> Callable[[], object]:
 def times(a: Array, b: Array) -> tuple[float, float]:
     """Our time and OpenBLAS's, which gets float32 where it lacks the dtype."""
     x, y = (each if each.itemsize >= 4 else each.astype(np.float32) for each in (a, b))
-    rounds = 2 if a.size * b.shape[-1] > 1e10 else 4
-    best = race({"ours": ours(a, b), "blas": lambda: np.matmul(x, y)}, rounds=rounds, seconds=0.05)
+    best = race({"ours": ours(a, b), "blas": lambda: np.matmul(x, y)})
     return best["ours"], best["blas"]
 
 
@@ -70,11 +70,15 @@ def _ratios(rows: int, depth: int, columns: int, dtype: Any) -> str:
 
 
 def one_row() -> Iterator[list[object]]:
-    limit = memory_read_rate()
+    tasks = nmm.get_num_threads()
     for dtype in np.float16, bfloat16:
         x, matrix = operand(1, 16384, dtype), np.tile(operand(128, 16384, dtype), (128, 1))
-        best = race({"x W": ours(x, matrix), "x Wᵀ": ours(x, matrix.T)})
-        rates = [matrix.nbytes / seconds for seconds in best.values()]
+        contenders = {"x W": ours(x, matrix), "x Wᵀ": ours(x, matrix.T)}
+        for streams in 1, 4, 8:  # memory's rate drifts, so it is measured in the same rounds
+            words = matrix.nbytes // (64 * tasks * streams) * 8
+            contenders[str(streams)] = partial(_read(streams).run, tasks, matrix, words)
+        measured = [matrix.nbytes / seconds for seconds in race(contenders, rounds=15).values()]
+        rates, limit = measured[:2], max(measured[2:])
         cells = (f"{rate / 1e9:.1f} ({rate / limit:.0%})" for rate in rates)
         yield [np.dtype(dtype).name, f"{limit / 1e9:.1f}", *cells]
 
@@ -82,22 +86,22 @@ def one_row() -> Iterator[list[object]]:
 def small() -> Iterator[list[object]]:
     for dtype in np.float32, np.float64:
         a, b = (operand(160_000, 16, dtype).reshape(-1, 16, 16) for _ in "ab")
-        mine, blas = times(a, b)
-        yield [
-            f"10,000 of 16 x 16, {a.dtype}",
-            f"{mine * 1e6:.0f}",
-            f"{blas * 1e6:.0f}",
-            f"{blas / mine:.2f}",
-        ]
-    a, b, calls = operand(8, 8, np.float32), operand(8, 8, np.float32), range(1000)
-    best = race(
-        {
-            "ours": lambda: [nmm.matmul(a, b) for _ in calls],
-            "blas": lambda: [np.matmul(a, b) for _ in calls],
-        }
-    )
-    mine, blas = (seconds / len(calls) for seconds in best.values())
-    yield ["one 8 x 8, float32", f"{mine * 1e6:.2f}", f"{blas * 1e6:.2f}", f"{blas / mine:.2f}"]
+        yield _calls(f"10,000 of 16 x 16, {a.dtype}", a, [b])
+    a = operand(8, 8, np.float32)
+    yield _calls("one 8 x 8, float32", a, [a.copy()] * 1000)
+    # More shapes than plans are kept for, as when a KV cache grows.
+    keys = operand(2048, 8, np.float32)
+    yield _calls("a new shape each call", a[:1], [keys[:n].T for n in range(1, len(keys))])
+
+
+def _calls(name: str, a: Array, others: list[Array]) -> list[object]:
+    def run(multiply: Callable[[Array, Array], object]) -> None:
+        for b in others:
+            multiply(a, b)
+
+    best = race({"ours": partial(run, nmm.matmul), "blas": partial(run, np.matmul)})
+    mine, blas = (seconds / len(others) * 1e6 for seconds in best.values())
+    return [name, f"{mine:.1f}", f"{blas:.1f}", f"{blas / mine:.2f}"]
 
 
 def report() -> None:

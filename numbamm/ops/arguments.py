@@ -29,8 +29,13 @@ def as_array(call: str, name: str, value: Any) -> NDArray[Any]:
     try:
         return np.asarray(value)
     except (TypeError, RuntimeError) as error:
-        if hasattr(value, "__dlpack__"):  # torch, for one, offers bfloat16 only in this way
-            return from_dlpack(call, name, value)
+        # torch offers bfloat16 only through DLPack. Any other refusal stands: its export of a
+        # lazily negated view, for one, drops the sign.
+        if (
+            hasattr(value, "__dlpack__")
+            and (array := from_dlpack(call, name, value)).dtype == BFLOAT16
+        ):
+            return array
         raise TypeError(f"{call}: {name} can't be read as an array: {error}") from error
     except ValueError as error:
         raise ValueError(f"{call}: {name} is not an array: {error}") from None
@@ -87,6 +92,8 @@ def integer(call: str, name: str, value: Any) -> int:
 def check_out(call: str, out: Any, shape: tuple[int, ...]) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"{call}: out must be a NumPy array, got {type(out).__name__}")
+    if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
+        raise TypeError(f"{call}: out is a masked array, whose mask would hide the result")
     if out.shape != shape:
         raise ValueError(f"{call}: out must have shape {shape}, got {out.shape}")
     if not out.flags.writeable:

@@ -63,15 +63,13 @@ class _Relabelling:
 
 def from_dlpack(call: str, name: str, value: Any) -> NDArray[Any]:
     """A view of the tensor's memory."""
-    device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else 1
-    if device not in _HOST_DEVICES:
-        raise TypeError(
-            f"{call}: {name} is on DLPack device type {int(device)}; move it to the CPU"
-        )
     export = _Relabelling(value)
     try:
+        device = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else 1
+        if device not in _HOST_DEVICES:
+            raise BufferError(f"it is on device type {int(device)}; move it to the CPU")
         array: NDArray[Any] = np.from_dlpack(export)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, ValueError) as error:
         raise TypeError(f"{call}: {name} can't be read through DLPack: {error}") from None
     if export.relabelled is not None:
         export.relabelled.code = _BFLOAT  # `array` keeps it alive; its producer may use it again

@@ -14,6 +14,9 @@ from .qmatmul import qmatmul
 _DType: TypeAlias = np.dtype[Any]
 _Layout: TypeAlias = tuple[_DType, tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
 
+# By type, since ml_dtypes' small floats borrow the kinds and the characters of NumPy's own.
+_ELEMENT_TYPES = {BFLOAT16.type, *(np.dtype(char).type for char in "?bBhHiIlLqQefdgFDGO")}
+
 
 class _Plan(NamedTuple):
     shape: tuple[int, ...]
@@ -43,7 +46,7 @@ def matmul(
         the buffer protocol or DLPack is read without a copy. `b` may be `q.T` for a
         `QuantizedArray`, which makes this `qmatmul(a, q)`.
     out : ndarray, optional
-        Where to put the result. It may overlap `a` or `b`.
+        Where to put the result. It has the result's shape, and may overlap `a` or `b`.
     dtype : dtype, optional
         The dtype of the result, to which the operands are cast; by default, their common dtype.
         Ask for int32 to keep the whole of an int8 product.
@@ -134,19 +137,21 @@ def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | 
 def _plan(a: _Layout, b: _Layout, out: _Layout | None, dtype: _DType | None, threads: int) -> _Plan:
     """All that follows from the layouts. Small products would take longer to plan than to run."""
     (a_dtype, a_shape, _), (b_dtype, b_shape, _) = a, b
-    result = _result_dtype(a_dtype, b_dtype, dtype)
+    result, has_kernel = _arithmetic(a_dtype, b_dtype, dtype)
     batch = _batch_shape(a_shape, b_shape)
     rows, columns = a_shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
     shape = *batch, *rows, *columns
     if out is None:
         out = result, shape, _contiguous_strides(shape, result.itemsize)
     else:
-        _check_cast("the result", result, out[0])
+        if out[0] != result:
+            _check_cast("the result", result, out[0])
+        has_kernel &= (
+            out[1] == shape and dense.is_supported(out[0]) and not _may_overlap_itself(out)
+        )
 
     product = None
-    has_kernel = result.kind != "b" and all(map(dense.is_supported, (a_dtype, b_dtype, result)))
-    writable = out[1] == shape and dense.is_supported(out[0]) and not _may_overlap_itself(out)
-    if has_kernel and writable and 0 not in shape:
+    if has_kernel and 0 not in shape:
         views = (
             _view(a, len(batch), has_rows=bool(rows), has_columns=True),
             _view(b, len(batch), has_rows=True, has_columns=bool(columns)),
@@ -165,7 +170,9 @@ def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
             f"matmul: shapes {a} and {b} don't match: a's rows have {a[-1]} elements "
             f"and b's columns {depth}"
         )
-    axes = max(len(a), len(b), 2) - 2
+    if len(b) <= 2 or a[:-2] == b[:-2]:
+        return a[:-2]
+    axes = max(len(a), len(b)) - 2
     pairs = list(zip(*((1,) * (axes - len(s[:-2])) + s[:-2] for s in (a, b)), strict=True))
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         raise ValueError(f"matmul: the leading axes of shapes {a} and {b} don't broadcast")
@@ -174,7 +181,7 @@ def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 
 def _view(layout: _Layout, batch_axes: int, *, has_rows: bool, has_columns: bool) -> dense.View:
     dtype, shape, given = layout
-    strides = [stride if length > 1 else 0 for length, stride in zip(shape, given, strict=True)]
+    strides = [given[axis] if length > 1 else 0 for axis, length in enumerate(shape)]
     column_stride = strides.pop() if has_columns else 0
     row_stride = strides.pop() if has_rows else 0
     batch_strides = (0,) * (batch_axes - len(strides)) + tuple(strides)
@@ -207,10 +214,17 @@ def _as_dtype(dtype: Any) -> _DType:
     return native(chosen)
 
 
+@functools.lru_cache(maxsize=1024)
+def _arithmetic(a: _DType, b: _DType, asked: _DType | None) -> tuple[_DType, bool]:
+    """The result's dtype, and whether kernels compute it."""
+    result = _result_dtype(a, b, asked)
+    return result, result.kind != "b" and all(map(dense.is_supported, (a, b, result)))
+
+
 def _result_dtype(a: _DType, b: _DType, asked: _DType | None) -> _DType:
     a, b = native(a), native(b)
     for name, dtype in ("a", a), ("b", b), ("dtype", asked):
-        if dtype is not None and dtype.char not in "?bBhHiIlLqQefdgFDGO" and dtype != BFLOAT16:
+        if dtype is not None and dtype.type not in _ELEMENT_TYPES:
             raise TypeError(
                 f"matmul: {name} must be bool, integer, float, bfloat16 or complex, got {dtype}"
             )

@@ -94,3 +94,23 @@ def test_a_device_tensor_is_refused():
 def test_a_refused_export_is_explained():
     with pytest.raises(TypeError, match=r"call: x can't be read through DLPack: .*byte"):
         as_array("call", "x", WithDlpack(np.ones(2, np.dtype(float).newbyteorder())))
+
+
+def test_dlpack_does_not_overrule_a_refusal():
+    class LazilyNegated(WithDlpack):
+        """Like torch's `z.conj().imag`, whose export holds the values before negation."""
+
+        def __array__(self, dtype=None, copy=None):
+            raise RuntimeError("use resolve_neg() first")
+
+    with pytest.raises(TypeError, match=r"call: x .* use resolve_neg"):
+        as_array("call", "x", LazilyNegated(np.ones(2)))
+
+
+def test_a_tensor_without_memory_is_refused():
+    class Meta(WithDlpack):
+        def __dlpack_device__(self):
+            raise ValueError("Unknown device type meta")
+
+    with pytest.raises(TypeError, match=r"call: x .* meta"):
+        as_array("call", "x", Meta(None))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, finfo
+from ml_dtypes import bfloat16, finfo, float8_e4m3fnuz
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
@@ -201,6 +201,22 @@ def test_out_of_another_dtype_gets_the_result_cast(rng, dtype, out_dtype):
     assert_array_equal(got, nmm.matmul(a, b).astype(out_dtype), strict=True)
 
 
+def test_float64_is_rounded_to_float16_once():
+    ties = 1 + np.arange(1, 200, 2) * 2.0**-11
+    near = np.concatenate([ties - 2.0**-40, ties, -ties - 2.0**-40, [np.nan, np.inf, 1e-300]])
+    one, want = np.ones((1, 1)), near.astype(np.float16)[None]
+    assert_array_equal(nmm.matmul(one, near[None], np.empty_like(want)), want)
+    assert_array_equal(nmm.matmul(one, near[None], dtype=np.float16), want)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+def test_every_count_of_few_rows(rng, dtype):
+    for rows in range(1, 18):
+        for b in both_orders(random(rng, (rng.integers(130, 146), rng.integers(64, 96)), dtype)):
+            a = random(rng, (rows, len(b)), dtype)
+            assert_product(nmm.matmul(a, b, dtype=np.int32 if dtype is np.int8 else None), a, b)
+
+
 @pytest.mark.parametrize("rows", [1, 8, 40])
 def test_sums_are_wide(rows):
     for b in both_orders(np.ones((4096, 40), np.float16)):
@@ -327,6 +343,8 @@ SQUARE = np.ones((2, 2), np.float32)
         (SQUARE, np.ones((3, 2)), {}, ValueError, "don't match"),
         (np.ones((2, 2, 2)), np.ones((3, 2, 2)), {}, ValueError, "don't broadcast"),
         (SQUARE, [["a", "b"]] * 2, {}, TypeError, "b must be"),
+        (SQUARE.astype(float8_e4m3fnuz), SQUARE, {}, TypeError, "a must be"),
+        (SQUARE, SQUARE, {"out": np.ma.masked_all((2, 2), np.float32)}, TypeError, "masked"),
         (SQUARE, SQUARE, {"dtype": "nonsense"}, TypeError, "NumPy dtype"),
         (SQUARE, SQUARE, {"dtype": np.int32}, TypeError, "can't cast a"),
         (SQUARE, SQUARE, {"scale": "2"}, TypeError, "real number"),

@@ -1,6 +1,7 @@
 """How each dtype is multiplied, and how stored elements become operands."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -44,15 +45,15 @@ class Arithmetic:
     def __str__(self) -> str:
         return f"{self.factor} into {self.sum}"
 
-    @property
+    @cached_property
     def word_bytes(self) -> int:
         return self.sum.itemsize
 
-    @property
+    @cached_property
     def word_depth(self) -> int:
         return self.sum.itemsize // self.factor.itemsize
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         return isa.vector_bytes // self.sum.itemsize
 
@@ -83,7 +84,8 @@ class Reader:
         return cls(arithmetic, stored, result if rounds else None)
 
     def __str__(self) -> str:
-        return f"{describe(self.stored)} rounded to {self.rounding} as {self.arithmetic}"
+        rounding = "" if self.rounding is None else f" rounded to {self.rounding}"
+        return f"{describe(self.stored)}{rounding} as {self.arithmetic}"
 
     def factors(self, source: Pointer, count: int) -> Value:
         """Adjacent elements, or a scalar if `count` is 0."""
@@ -111,8 +113,19 @@ class Reader:
 def rounded(values: Value, dtype: DType) -> Value:
     """What is left of values after a stay in `dtype`. LLVM keeps the slot in a register."""
     slot = stack(dtype, max(values.lanes, 1))
-    slot.store(values)
+    slot.store(ready_for(dtype, values))
     return slot.load(values.lanes)
+
+
+def ready_for(dtype: DType, values: Value) -> Value:
+    """Values that a store rounds as NumPy does. It takes float64 to float16 by way of float32.
+
+    So what float32 would lose is folded into its last bit, and can't be mistaken for a tie.
+    """
+    if (values.dtype.type, dtype.type) != (np.float64, np.float16):
+        return values
+    bits, lost = values.view(np.int64), (1 << 29) - 1
+    return ((bits | (bits & lost) + lost) & ~lost).view(np.float64)
 
 
 def describe(dtype: DType) -> str:

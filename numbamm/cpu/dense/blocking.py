@@ -95,10 +95,8 @@ def _shared(shape: Shape, largest: Shape, width: int, threads: int) -> Shape:
 
     if largest.batch > 1:
         return largest
-    least_down, least_across = (
-        _parts(shape.rows, largest.rows),
-        _parts(shape.columns, largest.columns),
-    )
+    least_down = _parts(shape.rows, largest.rows)
+    least_across = _parts(shape.columns, largest.columns)
     tasks = []
     for down in range(least_down, least_down + threads + 1):
         rows = _round_up(_parts(shape.rows, down), sizes.TILE_ROWS)

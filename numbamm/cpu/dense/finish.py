@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..simd import Pointer, Value, loop, when, where
-from .arithmetic import Arithmetic, DType, describe, rounded
+from .arithmetic import Arithmetic, DType, describe, ready_for, rounded
 from .routine import routine
 
 
@@ -22,7 +22,7 @@ class Writer:
         if scale is not None:  # in float64, since float32 may not hold the scale
             sums = (sums.to(np.float64) * scale).to(sums.dtype)
         values = sums if self.stored == self.result else rounded(sums, self.result)
-        target.cast(self.stored).store(values)
+        target.cast(self.stored).store(ready_for(self.stored, values))
 
 
 @routine
@@ -39,11 +39,8 @@ def finish(
     column_stride: Value,
 ) -> None:
     """`sums` may be `out` itself."""
-    lanes, size, scale = (
-        writer.arithmetic.lanes,
-        writer.stored.itemsize,
-        scale_bits.view(np.float64),
-    )
+    lanes, size = writer.arithmetic.lanes, writer.stored.itemsize
+    scale = scale_bits.view(np.float64)
     whole = where(column_stride == size, columns - columns % lanes, 0)
 
     def write_all(scale: Value | None) -> None:
