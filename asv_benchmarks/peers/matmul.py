@@ -35,7 +35,8 @@ def ours(a: Array, b: Array) -> Callable[[], object]:
 def times(a: Array, b: Array) -> tuple[float, float]:
     """Our time and OpenBLAS's, which gets float32 where it lacks the dtype."""
     x, y = (each if each.itemsize >= 4 else each.astype(np.float32) for each in (a, b))
-    best = race({"ours": ours(a, b), "blas": lambda: np.matmul(x, y)})
+    rounds = 5 if a.size * b.shape[-1] > 1e10 else 7  # such a call takes a second or two
+    best = race({"ours": ours(a, b), "blas": lambda: np.matmul(x, y)}, rounds=rounds)
     return best["ours"], best["blas"]
 
 

@@ -105,10 +105,7 @@ def matmul(
             return out
         result = out
 
-    kernel, tasks, words, swapped = product
-    if swapped:
-        a, b = b, a
-    kernel.run(tasks, words, a, b, result, 1.0 if scale is None else scale)
+    product.run(a, b, result, 1.0 if scale is None else scale)
     return result if shape or out is not None else result[()]
 
 

@@ -107,6 +107,20 @@ def test_more_than_one_block_on_any_thread_count(rng, set_threads, dtype, shape)
             assert nmm.matmul(a, b, dtype=result).tobytes() == alone.tobytes()
 
 
+@pytest.mark.parametrize("dtype", MAIN)
+@pytest.mark.parametrize("shape", [(4099, 1031), (520, 8100), (250_001, 17)])
+def test_one_row_is_cut_in_depth_alike_on_any_thread_count(rng, set_threads, dtype, shape):
+    x, w = random(rng, 2 * shape[0], dtype)[::-2], random(rng, shape, dtype)
+    result, scale = (np.int32, None) if dtype is np.int8 else (dtype, 0.25)
+    set_threads(1)
+    alone = nmm.matmul(x, w, dtype=result, scale=scale)
+    assert_product(alone, x, w, scale or 1)
+    for threads in 2, 19:
+        set_threads(threads)
+        out = np.empty(2 * len(alone), result)[::2]
+        assert nmm.matmul(w.T, x, out, dtype=result, scale=scale).tobytes() == alone.tobytes()
+
+
 def test_many_small_products(rng, set_threads):
     a, b = random(rng, (37, 29, 16, 16), np.float32), random(rng, (29, 16, 16), np.float32)
     set_threads(3)

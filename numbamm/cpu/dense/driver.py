@@ -1,7 +1,7 @@
 """The loops around the routines. They count in bytes, so one kernel serves every dtype.
 
 A task owns a block of the result and goes through the whole depth in steps that don't depend on
-the size of that block. So no sum is split between threads, and their number changes no bit.
+the size of that block. So the number of threads changes no bit.
 """
 
 from typing import NamedTuple
@@ -19,6 +19,7 @@ class Loops(NamedTuple):
     rows: int
     columns: int
     depth: int
+    last_depth: int  # that of the last product in the batch
     batch: int
     batch_axes: int
     # Strides of the arrays.
@@ -76,6 +77,7 @@ def driver() -> Task:
         columns = min(loops.task_columns, loops.columns - left)
         first = index // (across * down) * loops.task_batch
         for item in range(first, min(first + loops.task_batch, loops.batch)):
+            depth = loops.last_depth if item == loops.batch - 1 else loops.depth
             a_at = _address(a) + top * loops.a_row
             b_at = _address(b) + left * loops.b_column
             out_at = _address(out) + top * loops.out_row + left * loops.out_column
@@ -84,22 +86,30 @@ def driver() -> Task:
                 a_at += place * plan[axis + 1]
                 b_at += place * plan[axis + 2]
                 out_at += place * plan[axis + 3]
-            _block(loops, _address(scratch), a_at, b_at, out_at, rows, columns, _bits(scale))
+            _block(loops, _address(scratch), a_at, b_at, out_at, rows, columns, depth, _bits(scale))
 
     return task
 
 
 @inlined
 def _block(
-    loops: Loops, scratch: int, a: int, b: int, out: int, rows: int, columns: int, scale: int
+    loops: Loops,
+    scratch: int,
+    a: int,
+    b: int,
+    out: int,
+    rows: int,
+    columns: int,
+    whole_depth: int,
+    scale: int,
 ) -> None:
     packed_a, a_stride = scratch + loops.packed_a, loops.a_stride
     in_place = loops.sums_stride == 0
     sums = out if in_place else scratch + loops.sums
     sums_stride = loops.out_row if in_place else loops.sums_stride
-    for step in range(max(_parts(loops.depth, loops.depth_step), 1)):  # no depth gives zeros
+    for step in range(max(_parts(whole_depth, loops.depth_step), 1)):  # no depth gives zeros
         done = step * loops.depth_step
-        depth = min(loops.depth_step, loops.depth - done)
+        depth = min(loops.depth_step, whole_depth - done)
         a_at = a + done * loops.a_depth
         if loops.pack_a:
             call(loops.pack_a, (a_at, loops.a_row, loops.a_depth, rows, depth, packed_a, a_stride))
@@ -115,7 +125,7 @@ def _block(
             sums_at = sums + left * loops.sum_bytes
             operands = a_at, a_stride, b_at, loops.b_stride, rows, count, depth
             call(loops.multiply, operands + (sums_at, sums_stride, int(done == 0)))  # noqa: RUF005
-            if done + depth == loops.depth and (scale != _UNSCALED or not in_place):
+            if done + depth == whole_depth and (scale != _UNSCALED or not in_place):
                 target = out + left * loops.out_column, loops.out_row, loops.out_column
                 call(loops.finish, (sums_at, sums_stride, rows, count, scale) + target)  # noqa: RUF005
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from .driver import Loops, driver
 from .finish import Writer, finish
 from .packed import multiply_packed
 from .packing import pack
+from .slices import add_slices, cut_in_depth
 from .sweeps import multiply_sweeps
 
 
@@ -33,12 +34,23 @@ class View(NamedTuple):
 
 
 class Product(NamedTuple):
-    """Run it as `kernel.run(tasks, words, a, b, out, scale)`, with `b` first if `swapped`."""
-
     kernel: Kernel
     tasks: int
     words: NDArray[np.int64]
     swapped: bool
+    slice_bytes: int = 0  # if it is cut in depth: the room for the slices' sums,
+    total: NDArray[np.int64] | None = None  # and the words that add them up
+
+    def run(self, a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], scale: float) -> None:
+        kernel, tasks, words, swapped, slice_bytes, total = self
+        if swapped:
+            a, b = b, a
+        if total is None:
+            kernel.run(tasks, words, a, b, out, scale)
+        else:
+            slices = np.empty(slice_bytes, np.uint8)
+            kernel.run(tasks, words, a, b, slices, 1.0)
+            kernel.run(1, total, None, slices, out, scale)
 
 
 class _Axis(NamedTuple):
@@ -67,7 +79,9 @@ def plan_product(
     threads: int,
 ) -> Product:
     """Plan `out = a @ b`. `out` must not be empty, nor overlap itself or an operand."""
-    arithmetic, for_a, for_b, packed, finisher = _routines(a.dtype, b.dtype, result, out.dtype)
+    arithmetic, for_a, for_b, packed, finisher, adder = _routines(
+        a.dtype, b.dtype, result, out.dtype
+    )
     every_axis = map(_Axis, batch, a.batch_strides, b.batch_strides, out.batch_strides)
     axes = [axis for axis in every_axis if axis.length > 1][::-1]
 
@@ -95,7 +109,8 @@ def plan_product(
 
     shape = Shape(math.prod(axis.length for axis in axes), rows, columns, depth)
     holds_sums = out.dtype == result == arithmetic.sum and out.column_stride == result.itemsize
-    blocks = choose_blocks(arithmetic, path, shape, holds_sums, threads)
+    sliced = cut_in_depth(arithmetic, shape, b.dtype.itemsize) if path is Path.SWEEPS else None
+    blocks = choose_blocks(arithmetic, path, sliced or shape, holds_sums, threads)
     if path is Path.PACKED:
         pack_b, multiply, b_stride = for_b.pack_panels, packed, blocks.panel_stride
     elif path is Path.DOTS:
@@ -109,6 +124,7 @@ def plan_product(
         rows=rows,
         columns=columns,
         depth=depth,
+        last_depth=depth,
         batch=shape.batch,
         batch_axes=len(axes),
         a_row=a.row_stride,
@@ -133,8 +149,39 @@ def plan_product(
         multiply=multiply,
         finish=finisher,
     )
-    words = np.fromiter(itertools.chain(loops, *axes), np.int64)
-    return Product(driver(), shape.count(blocks.task), words, swapped)
+    if sliced:
+        return _sliced_product(loops, sliced, sliced.count(blocks.task), swapped, adder)
+    return Product(driver(), shape.count(blocks.task), _words(loops, *axes), swapped)
+
+
+def _sliced_product(loops: Loops, sliced: Shape, tasks: int, swapped: bool, adder: int) -> Product:
+    count, _, columns, depth = sliced
+    stride = columns * loops.sum_bytes
+    parts = loops._replace(
+        depth=depth,
+        last_depth=loops.depth - (count - 1) * depth,
+        batch=count,
+        batch_axes=1,
+        out_column=loops.sum_bytes,
+        sums_stride=0,
+    )
+    axis = _Axis(count, depth * loops.a_depth, depth * loops.b_depth, stride)
+    total = loops._replace(
+        last_depth=count,
+        depth_step=count,
+        task_columns=columns,
+        column_step=columns,
+        b_stride=stride,
+        sums=0,
+        sums_stride=stride,
+        pack_a=0,
+        multiply=adder,
+    )
+    return Product(driver(), tasks, _words(parts, axis), swapped, count * stride, _words(total))
+
+
+def _words(loops: Loops, *axes: _Axis) -> NDArray[np.int64]:
+    return np.fromiter(itertools.chain(loops, *axes), np.int64)
 
 
 def _choose_path(arithmetic: Arithmetic, rows: int, columns: int, depth: int, b: View) -> Path:
@@ -159,7 +206,7 @@ def _is_best_unpacked(a: View, path: Path, task: Shape) -> bool:
 @functools.cache
 def _routines(
     a: DType, b: DType, result: DType, out: DType
-) -> tuple[Arithmetic, _OperandRoutines, _OperandRoutines, int, int]:
+) -> tuple[Arithmetic, _OperandRoutines, _OperandRoutines, int, int, int]:
     """All that these dtypes can need, so that no new shape waits for the compiler."""
     arithmetic = Arithmetic.choose(a, b, result)
     for_a, for_b = (
@@ -169,4 +216,4 @@ def _routines(
         for reader in (Reader.choose(arithmetic, stored, result) for stored in (a, b))
     )
     finisher = finish(Writer(arithmetic, result, out))
-    return arithmetic, for_a, for_b, multiply_packed(arithmetic), finisher
+    return arithmetic, for_a, for_b, multiply_packed(arithmetic), finisher, add_slices(arithmetic)

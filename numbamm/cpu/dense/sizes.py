@@ -10,7 +10,7 @@ CACHE_WAY = 4096  # rows that lie a multiple of this apart compete for one set o
 TILE_VECTORS = 2
 TILE_ROWS = (isa.registers - 4) // TILE_VECTORS
 BLOCK_DEPTH = {4: 512, 8: 256}  # by the size of a word
-B_BLOCK_BYTES = 256 << 10
+B_BLOCK_BYTES = 192 << 10
 NARROW_BLOCK_ROWS = 32 * TILE_ROWS  # with one block of B, A is read once: keep it near
 UNPACKED_A_COLUMNS = 512  # a task up to so wide reads A where it lies
 CROWDED_A_COLUMNS = 64  # the same, where A's alignment slows that reading
@@ -27,6 +27,9 @@ WIDE_VECTORS = 4  # fewer rows than that leave registers for a wider tile
 BAND = 8  # rows of B that are read side by side: as many as one set of a cache holds
 IN_PLACE_SWEEP_DEPTH = 64  # up to this depth, sums are revisited too seldom to need the scratch
 FETCH_AHEAD = 384  # bytes
+# One row's sweep of a large B is cut in depth, so that a thread reads B's rows from end to end.
+SLICED_BYTES = 4 << 20
+LEAST_SLICE_DEPTH, MOST_SLICES = 256, 16
 
 # Threads. Work is counted in multiply-adds.
 READING_COST = 4  # of an element of B, however few rows use it
