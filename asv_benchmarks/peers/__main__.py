@@ -2,21 +2,15 @@
 
 import argparse
 import importlib
+from pathlib import Path
 
 import numbamm as nmm
 
-TABLES = (
-    "qmatmul",
-    "formats",
-    "checkpoints",
-    "encoders",
-    "runtime",
-    "matmul",
-    "experts",
-    "top_k",
-    "compression",
-    "files",
-    "perplexity",
+# Not imported to find out: a table's peer may not be installed.
+TABLES = sorted(
+    path.stem
+    for path in Path(__file__).parent.glob("[a-z]*.py")
+    if "\ndef report(" in path.read_text("utf-8")
 )
 
 if __name__ == "__main__":
