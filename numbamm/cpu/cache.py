@@ -71,7 +71,7 @@ def _path(name: str) -> Path | None:
     home = folder()
     if home is None or _SOURCES is None:
         return None
-    tools = sys.version_info[:2], numba.__version__, llvmlite.__version__, numba.config.OPT
+    tools = sys.version_info[:2], numba.__version__, llvmlite.__version__
     key = name, _SOURCES, tools, llvm.get_process_triple(), CPU_NAME, CPU_FEATURES
     readable = "".join(letter if letter.isalnum() else "_" for letter in name)[:80]
     return home / f"{readable}{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.o"

@@ -16,7 +16,8 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from . import cache
-from .simd.bridge import JIT_OPTIONS, numba_type_of
+from .simd.bridge import numba_type_of
+from .simd.lowering import lower
 from .simd.memory import ADDRESS, Pointer
 from .simd.values import Value, emitting_into, ir_type
 from .target import target_machine
@@ -51,19 +52,20 @@ def entry_address(entry: Entry) -> int:
 def assembly(entry: Entry) -> str:
     """The assembly of an entry point, for tuning and for tests."""
     with global_compiler_lock:
-        return str(target_machine().emit_assembly(_standalone_module(entry)))
+        machine = target_machine()
+        return str(machine.emit_assembly(_standalone_module(entry, machine)))
 
 
 def _compile(entry: Entry) -> bytes:
-    start = time.perf_counter()
-    code: bytes = target_machine().emit_object(_standalone_module(entry))
+    start, machine = time.perf_counter(), target_machine()
+    code: bytes = machine.emit_object(_standalone_module(entry, machine))
     _log.debug("compiled %s in %.2f s", entry.name, time.perf_counter() - start)
     cache.write(entry.name, code)
     return code
 
 
-def _standalone_module(entry: Entry) -> llvm.ModuleRef:
-    """Numba's optimised IR behind an entry point, needing nothing of Numba's to run."""
+def _standalone_module(entry: Entry, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """The optimised IR behind an entry point, needing nothing of Numba's to run."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError("numbamm's kernels can't run as Python: unset NUMBA_DISABLE_JIT")
     c_signature = ir.FunctionType(ir.VoidType(), [ADDRESS, ir_type(np.intp), ir_type(np.intp)])
@@ -75,29 +77,36 @@ def _standalone_module(entry: Entry) -> llvm.ModuleRef:
             Pointer(words, np.int64), *(Value(i, np.intp) for i in integers)
         )
 
-    signature = numba.void(*map(numba_type_of, arguments))
-    compiled = numba.njit(signature, **JIT_OPTIONS)(entry.function).overloads[signature.args]
+    lowered = lower(entry.function, tuple(map(numba_type_of, arguments)))
     # Numba's calling convention puts slots for the result and for an exception first.
     values = [*(builder.alloca(ADDRESS) for _ in range(2)), *(item.ir for item in arguments)]
     numba_signature = ir.FunctionType(ir.IntType(32), [value.type for value in values])
-    builder.call(ir.Function(wrapper.module, numba_signature, compiled.fndesc.mangled_name), values)
+    builder.call(ir.Function(wrapper.module, numba_signature, lowered.fndesc.mangled_name), values)
     builder.ret_void()
 
-    module = llvm.parse_assembly(compiled.library.get_llvm_str())
-    wrapper.module.triple, wrapper.module.data_layout = module.triple, module.data_layout
-    module.link_in(llvm.parse_assembly(str(wrapper.module)))
-    _keep_only_entry(module)
+    module = llvm.parse_assembly(str(wrapper.module))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for text in lowered.library.texts:
+        part = llvm.parse_assembly(text)
+        part.triple, part.data_layout = module.triple, module.data_layout
+        module.link_in(part)
+    _optimise(module, machine)
+    _refuse_outside_needs(module)
     return module
 
 
-def _keep_only_entry(module: llvm.ModuleRef) -> None:
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name != _SYMBOL and not symbol.is_declaration:
             symbol.linkage = "internal"
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    options = llvm.create_pipeline_tuning_options()
-    passes.run(module, llvm.create_pass_builder(target_machine(), options))
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization, options.slp_vectorization = True, False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+
+
+def _refuse_outside_needs(module: llvm.ModuleRef) -> None:
     called = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
     raised = [symbol.name for symbol in module.global_variables if "pickle" in symbol.name]
     if called or raised:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import (
     intrinsic,
     lower_builtin,
@@ -19,24 +19,26 @@ from numba.extending import (
 from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
+from .lowering import JIT_OPTIONS, lower
 from .memory import ADDRESS, Pointer
 from .values import Value, emitting_into, ir_type
 
-# Kernels are saved as bare machine code, so they must neither allocate nor raise.
-JIT_OPTIONS = {
-    "nogil": True,
-    "error_model": "numpy",
-    "_nrt": False,
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
 _SCALARS = types.Number, types.Boolean
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """`@njit`, for a function that kernels call."""
-    compiled: Callable[..., Any] = njit(function, forceinline=True, **JIT_OPTIONS)
-    return compiled
+
+    def typer(_context: Any, *argument_types: Any) -> tuple[Any, Callable[..., Any]]:
+        lowered = lower(function, tuple(map(types.unliteral, argument_types)))
+
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+            context.add_linking_libs([lowered.library])
+            return context.call_internal(builder, lowered.fndesc, signature, arguments)
+
+        return lowered.signature, emit
+
+    return _intrinsic_like(function, typer)
 
 
 class PointerType(types.Type):
@@ -61,6 +63,10 @@ def tile(body: Callable[..., Any]) -> Callable[..., Any]:
     def typer(_context: Any, *argument_types: Any) -> tuple[Any, Callable[..., Any]]:
         return _result_type(body, argument_types)(*argument_types), _lowering(body)
 
+    return _intrinsic_like(body, typer)
+
+
+def _intrinsic_like(body: Callable[..., Any], typer: Callable[..., Any]) -> Callable[..., Any]:
     positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = ["_context", *inspect.signature(body).parameters]
     signature = inspect.Signature([inspect.Parameter(name, positional) for name in names])
