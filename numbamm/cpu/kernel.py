@@ -52,9 +52,12 @@ class Kernel:
         An array must be an ndarray, and is passed as the address of its first element; None
         is a null pointer. Nothing is checked. A single task runs on the calling thread.
         """
-        workers = pool.pool_words() if tasks > 1 else None
-        words = self._pack(self._address, tasks, *arguments[self._arrays :])
-        self._launch(words, (None, workers, pool.caller.scratch) + arguments)  # noqa: RUF005
+        words, caller = self._pack(self._address, tasks, *arguments[self._arrays :]), pool.caller
+        if caller.recording is None:
+            workers = pool.pool_words() if tasks > 1 else None
+            self._launch(words, (None, workers, caller.scratch) + arguments)  # noqa: RUF005
+        else:
+            caller.recording.append((words, (None, None, None, *arguments)))
 
     def assembly(self) -> str:
         return compiler.assembly(self._entry)

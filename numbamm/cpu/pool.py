@@ -41,6 +41,13 @@ def launcher() -> Callable[[bytes, tuple[object, ...]], None]:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)(_compiled(scheduler.launch))
 
 
+@functools.cache
+def replayer() -> Callable[[int, tuple[object, ...], int], None]:
+    """What runs a table of jobs."""
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_ssize_t)
+    return signature(_compiled(scheduler.replay))
+
+
 def _new_scratch() -> NDArray[np.uint8]:
     """NumPy asks for huge pages at this size. In one, a packed block fills a cache evenly."""
     raw = np.empty(SCRATCH_BYTES + _HUGE_PAGE, np.uint8)
@@ -86,6 +93,7 @@ class _Pool:
 class _Caller(threading.local):
     def __init__(self) -> None:
         self.scratch = _new_scratch()
+        self.recording: list[tuple[bytes, tuple[object, ...]]] | None = None  # see `Program`
 
 
 caller = _Caller()

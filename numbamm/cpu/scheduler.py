@@ -71,10 +71,23 @@ _address = tile(address_of)
 
 
 def launch(words: Int64s, objects: int, _scratch: int) -> None:
-    """Run every task of a job. One job at a time has the workers; any other runs alone."""
     job, pool, scratch = _open_job(words, objects)
+    _run(job, pool, scratch)
+
+
+def replay(jobs: Int64s, objects: int, count: int) -> None:
+    """Run jobs one after another, with the pool and the scratch of `objects`."""
+    _, pool, scratch = _open_job(jobs, objects)
+    for number in range(count):
+        _run(_address(jobs + 2 * number), pool, scratch)
+
+
+@inlined
+def _run(job: int, pool: Int64s, scratch: int) -> None:
+    """Run every task of a job. One job at a time has the workers; any other runs alone."""
+    words = _words_at(_words_at(job)[WORDS])
     tasks = words[TASKS]
-    if _address(pool) and not atomic_swap(pool + BUSY, 1):
+    if tasks > 1 and _address(pool) and not atomic_swap(pool + BUSY, 1):
         pool[JOB], pool[FINISHED] = job, 0
         atomic_swap(pool + UNCLAIMED, tasks)
         for worker in range(min(pool[WORKERS], tasks - 1)):

@@ -1,5 +1,7 @@
-"""Layers over dense or quantized weights, after mistralrs-quant."""
+"""Layers over dense or quantized weights, after mistralrs-quant, and the pieces of a decoder."""
 
+from .functional import rms_norm, rope, swiglu
+from .kv_cache import KVCache, attention
 from .linear import Linear, QMatMul
 from .lora import LoraLinear
 from .matmul import MatMul
@@ -14,6 +16,7 @@ from .protocols import (
 )
 
 __all__ = [
+    "KVCache",
     "Linear",
     "LoraLinear",
     "MatMul",
@@ -25,4 +28,8 @@ __all__ = [
     "SupportsGather",
     "SupportsQuantize",
     "SupportsStats",
+    "attention",
+    "rms_norm",
+    "rope",
+    "swiglu",
 ]
