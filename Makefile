@@ -4,13 +4,17 @@ BIN = $(VENV)/bin
 # The tests find mpiexec there.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint peers asv
+.PHONY: demo test test-arm lint peers asv bench-compare
 
 demo: $(VENV)/installed
 	$(BIN)/numbamm bench
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# NEON under QEMU, which is ten times slower than the host.
+test-arm:
+	NUMBAMM_TEST_EXPECTED_ISA=neon tools/arm-python -m pytest -q $(or $(ARGS),tests/cpu/test_short_form.py)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check
@@ -25,6 +29,12 @@ peers: $(VENV)/installed-bench $(VENV)/installed-ggml
 asv: $(VENV)/installed-bench
 	$(BIN)/asv machine --yes
 	$(BIN)/asv run $(or $(ARGS),HEAD^!)
+
+OLD ?= HEAD^
+NEW ?= HEAD
+bench-compare: $(VENV)/installed-bench
+	$(BIN)/asv machine --yes
+	$(BIN)/asv continuous --factor 1.1 --split $(ARGS) $(OLD) $(NEW)
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

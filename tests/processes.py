@@ -28,7 +28,7 @@ def finish(process):
         output, errors = process.communicate(timeout=600)
     finally:
         process.kill()
-    assert process.returncode == 0, errors
+    assert process.returncode == 0, output + errors
     return output
 
 

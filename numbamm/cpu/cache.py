@@ -13,11 +13,11 @@ import uuid
 from pathlib import Path
 
 import llvmlite
-import llvmlite.binding as llvm
 import numba
 import platformdirs
 
-from .target import CPU_FEATURES, CPU_NAME
+from .simd import isa
+from .target import CPU_FEATURES, CPU_NAME, TRIPLE
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _CHECKSUM_BYTES = 32
@@ -72,7 +72,7 @@ def _path(name: str) -> Path | None:
     if home is None or _SOURCES is None:
         return None
     tools = sys.version_info[:2], numba.__version__, llvmlite.__version__
-    key = name, _SOURCES, tools, llvm.get_process_triple(), CPU_NAME, CPU_FEATURES
+    key = name, _SOURCES, tools, TRIPLE, CPU_NAME, CPU_FEATURES, isa.name
     readable = "".join(letter if letter.isalnum() else "_" for letter in name)[:80]
     return home / f"{readable}{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.o"
 

@@ -3,9 +3,18 @@
 import llvmlite.binding as llvm
 from numba import config
 from numba.core.codegen import get_host_cpu_features
+from numpy._core._multiarray_umath import __cpu_features__ as _NUMPY_FOUND
 
+
+def _host_features() -> str:
+    # LLVM doesn't ask Linux for Arm's dot product, and asks macOS nothing.
+    more = ["+dotprod"] if _NUMPY_FOUND.get("ASIMDDP") else []
+    return ",".join(filter(None, [get_host_cpu_features(), *more]))
+
+
+TRIPLE: str = llvm.get_process_triple()
 CPU_NAME: str = config.CPU_NAME or llvm.get_host_cpu_name()
-CPU_FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+CPU_FEATURES: str = _host_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 
 def has_features(*names: str) -> bool:
@@ -17,8 +26,7 @@ def target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    triple = llvm.get_process_triple()
-    relocation = "static" if triple.startswith("x86") else "default"
-    return llvm.Target.from_triple(triple).create_target_machine(
+    relocation = "static" if TRIPLE.startswith("x86") else "default"
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(
         cpu=CPU_NAME, features=CPU_FEATURES, opt=3, reloc=relocation, jit=True
     )

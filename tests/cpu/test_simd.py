@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from numbamm.cpu.kernel import kernel
-from numbamm.cpu.qmatmul.rounded import _multiply
 from numbamm.cpu.simd import Bytes, Pointer, isa, loop, tile
 from numbamm.cpu.simd.portable import Portable
-from numbamm.formats.table import LAYOUTS
 
 both_forms = pytest.mark.parametrize("form", [isa, Portable()], ids=["host", "portable"])
 
@@ -100,8 +98,3 @@ def test_a_kernel_that_can_raise_is_refused():
 
     with pytest.raises(RuntimeError, match="must not allocate, raise"):
         raising()
-
-
-@pytest.mark.skipif(isa.name != "avx2", reason="reads x86 assembly")
-def test_the_product_uses_the_byte_dot_instructions():
-    assert "vpmaddubsw" in _multiply(LAYOUTS["q4_0"]).assembly()

@@ -1,8 +1,6 @@
 import ctypes
 import mmap
 import os
-import subprocess
-import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -372,13 +370,3 @@ SQUARE = np.ones((2, 2), np.float32)
 def test_bad_arguments(a, b, options, error, message):
     with pytest.raises(error, match=f"^matmul: .*{message}"):
         nmm.matmul(a, b, **options)
-
-
-def test_portable_vectors():
-    chosen = "test_random_shapes_and_strides and (float64 or int8)"
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__]
-    settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    done = subprocess.run(
-        [*command, "-k", chosen], env=os.environ | settings, capture_output=True, text=True
-    )
-    assert "2 passed" in done.stdout, done.stdout

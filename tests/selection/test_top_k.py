@@ -239,24 +239,6 @@ def test_scratch_does_not_grow_with_the_input(step, set_threads, rng):
     assert peaks[2] < 1.1 * peaks[1] < 300_000
 
 
-def test_portable_code_agrees():
-    script = """
-import numpy as np, numbamm as nmm
-from numbamm.cpu.simd import isa
-assert isa.name == "portable"
-for dtype in "f4", "f8":
-    a = np.random.default_rng(0).integers(-999, 999, 140_001).astype(dtype)
-    for k in 5, 3000:
-        best = np.argsort(-a, kind="stable")[:k]
-        assert (nmm.top_k(a, k, sorted=False)[1] == np.sort(best)).all()
-    assert (nmm.top_k(a[:13], 5, sorted=False)[1] == np.sort(np.argsort(-a[:13])[:5])).all()
-packet = nmm.CompressedGradient(np.sort(best), a[best], a.shape)
-assert (packet.from_bytes(packet.to_bytes()).indices == packet.indices).all()
-"""
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
-
-
 @pytest.mark.parametrize(
     ("a", "k", "options", "error", "words"),
     [

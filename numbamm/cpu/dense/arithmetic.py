@@ -66,7 +66,7 @@ class Arithmetic:
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         """`total + a * b`, on vectors of words."""
         if self.sum.kind == "f":
-            return isa.fma(a, b, total)
+            return isa.pin(isa.fma(a, b, total))
         return isa.pin(total + (isa.pair_dot(a, b) if self.word_depth == 2 else a * b))
 
 

@@ -7,10 +7,9 @@ CACHE_WAY = 4096  # rows that lie a multiple of this apart compete for one set o
 
 # The packed product. A tile's sums fill the registers, its rows of A stay in the first cache,
 # a block of B stays in the second, and a block of A takes the rest of the thread's scratch.
-TILE_VECTORS = 2
-TILE_ROWS = (isa.registers - 4) // TILE_VECTORS
+TILE_ROWS, TILE_VECTORS = isa.shapes.dense_rows, isa.shapes.dense_vectors
 BLOCK_DEPTH = {4: 512, 8: 256}  # by the size of a word
-B_BLOCK_BYTES = 192 << 10
+B_BLOCK_BYTES = isa.shapes.second_cache * 3 // 8
 NARROW_BLOCK_ROWS = 32 * TILE_ROWS  # with one block of B, A is read once: keep it near
 UNPACKED_A_COLUMNS = 512  # a task up to so wide reads A where it lies
 CROWDED_A_COLUMNS = 64  # the same, where A's alignment slows that reading

@@ -33,7 +33,7 @@ from ..simd import (
 )
 from .scheme import scheme_for
 
-TILE_ROWS = isa.quantized_tile_rows
+TILE_ROWS = isa.shapes.quantized_rows
 _RUN = 32  # values rounded at a time
 # Rows are scaled to peak near 2**40: no sum can then overflow, and small blocks keep their digits.
 _PEAK_EXPONENT = 40

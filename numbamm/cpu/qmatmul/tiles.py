@@ -4,6 +4,8 @@ Each adds one block's products to `totals`, which holds 16 floats for each panel
 make the same float operations from the same exact integer sums, so they agree to the bit.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -141,14 +143,15 @@ def _span_sums(
     scheme = scheme_for(layout)
     dot, steps = scheme.dot, scheme.steps // scheme.spans
     records = [x + row * scheme.record_size for row in range(rows)]
-    partials = []
+    partials, spreads = [], []
     for record in records:
         start = _word(record + scheme.starts, group * scheme.spans + span)
         partials.append([start if dot.offset else constant(0, np.uint32, LANES)] * len(strips))
+        first = (record + scheme.operands).cast(np.uint32) + (group * scheme.steps + span * steps)
+        spreads.append(isa.spread(first, steps))
     for step in range(span * steps, (span + 1) * steps):
         weights: dict[int, Value] = {}
-        for record, partial in zip(records, partials, strict=True):
-            activations = _word(record + scheme.operands, group * scheme.steps + step)
+        for activations, partial in zip(map(next, spreads), partials, strict=True):
             for index, strip in enumerate(strips):
                 if index not in weights:  # decoded at the last moment, to spare registers
                     weights[index] = strip.operand(group, step)
@@ -160,22 +163,21 @@ def _span_sums(
 def _add_block(
     layout: Layout, strips: Sequence[Any], x: Pointer, sums: Sums, totals: Pointer
 ) -> None:
-    scheme, d = scheme_for(layout), [strip.d() for strip in strips]
-    dmin = [strip.dmin() for strip in strips if layout.dmin]
-    for cell, block_sum in enumerate(sums):
-        record, index = x + cell // len(strips) * scheme.record_size, cell % len(strips)
-        value = block_sum.to(np.float32) * d[index]
-        if layout.minimums:
-            offset = constant(0, np.int32, LANES)
-            for pair in range(scheme.minimum_pairs):
-                offset += isa.pair_dot(
-                    strips[index].minimums(pair), _word(record + scheme.sums, pair)
-                )
-            value = isa.fma(-offset.to(np.float32), dmin[index], value)
-        elif layout.dmin:
-            value = isa.fma(-_word(record + scheme.sums, 0).view(np.float32), dmin[index], value)
-        total = totals + cell * LANES
-        total.store(isa.fma(value, _word(record, 0).view(np.float32), total.load(LANES)))
+    scheme = scheme_for(layout)
+    for index, strip in enumerate(strips):
+        d, dmin = strip.d(), layout.dmin and strip.dmin()
+        minimums = [*map(strip.minimums, range(scheme.minimum_pairs))]
+        for cell in range(index, len(sums), len(strips)):
+            record = x + cell // len(strips) * scheme.record_size
+            value = sums[cell].to(np.float32) * d
+            if minimums:
+                pairs = isa.spread((record + scheme.sums).cast(np.uint32), len(minimums))
+                offset = functools.reduce(operator.add, map(isa.pair_dot, minimums, pairs))
+                value = isa.fma(-offset.to(np.float32), dmin, value)
+            elif layout.dmin:
+                value = isa.fma(-_word(record + scheme.sums, 0).view(np.float32), dmin, value)
+            total = totals + cell * LANES
+            total.store(isa.fma(value, _word(record, 0).view(np.float32), total.load(LANES)))
 
 
 def _word(field: Pointer, index: Value | int) -> Value:

@@ -11,7 +11,8 @@ from .keys import Keys, lanes_of, word_dtype
 from .sort import find_ranks
 from .sources import row_offset
 
-SHORT_ROW = 40  # whole vectors
+SHORT_ROW = 40
+_ROOM = 48  # for a row, in whole vectors of any width
 
 
 @kernel
@@ -44,7 +45,7 @@ def select_short_rows(element: np.dtype[Any]) -> Task:
         rows: int,
         step: int,
     ) -> None:
-        keys, ranks, order = words + SHORT_ROW, words + 2 * SHORT_ROW, words + 3 * SHORT_ROW
+        keys, ranks, order = words + _ROOM, words + 2 * _ROOM, words + 3 * _ROOM
         for row in range(index * step, min((index + 1) * step, rows)):
             read(data + row_offset(axes, row), stride, length, rule, words, keys)
             find_ranks(keys, length, ranks)

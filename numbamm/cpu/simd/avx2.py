@@ -7,8 +7,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from .portable import ByteDot, Portable
-from .values import Value, builder, call, constant, intrinsic, ir_type, table_address, where
+from .native import Native
+from .portable import ByteDot, Shapes
+from .values import Value, builder, call, constant, ir_type, table_address, where
 
 if TYPE_CHECKING:
     from .memory import Pointer
@@ -64,11 +65,12 @@ class _WideDot(ByteDot):
         )
 
 
-class Avx2(Portable):
+class Avx2(Native):
     name = "avx2"
-    vector_bytes = 32
-    quantized_tile_rows = 4
+    features: tuple[str, ...] = ("avx2", "fma", "f16c")
+    shapes = Shapes(vector_bytes=32, registers=16, quantized_rows=4)
     spins_per_microsecond = 40
+    _register = "x"
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         if 2 * (highest - lowest) * 127 < 1 << 15:
@@ -116,22 +118,8 @@ class Avx2(Portable):
     def pair_dot(self, a: Value, b: Value) -> Value:
         return _pair_dot(a, b)
 
-    def fma(self, a: Value, b: Value, c: Value) -> Value:
-        a, b = a.paired_with(b)
-        return intrinsic("fma", a, b, c.splat(a.lanes))
-
-    def half_to_float(self, bits: Value) -> Value:
-        return bits.view(np.float16).to(np.float32)
-
-    def float_to_half(self, value: Value) -> Value:
-        return value.to(np.float16).view(np.uint16)
-
     def permute(self, words: Value, order: Value) -> Value:
         return call("llvm.x86.avx2.permd", np.int32, 8, words, order)
-
-    def pin(self, vector: Value) -> Value:
-        signature = ir.FunctionType(vector.ir.type, [vector.ir.type])
-        return Value(builder().asm(signature, "", "=x,0", [vector.ir], True), vector.dtype)
 
     def relax(self) -> None:
         builder().asm(ir.FunctionType(ir.VoidType(), []), "pause", "", [], True)

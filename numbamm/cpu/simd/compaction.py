@@ -5,7 +5,7 @@ from numba.core import cgutils
 
 from .memory import ADDRESS, Pointer
 from .select import isa
-from .values import Value, builder, intrinsic
+from .values import Value, builder, constant, intrinsic
 
 
 class Compaction:
@@ -13,7 +13,11 @@ class Compaction:
 
     def __init__(self, mask: Value) -> None:
         bits, words = mask.view(np.intp), isa.vector_bytes // 4
-        self._order = (_orders(mask.lanes, words) + bits * words).load(words)
+        if mask.lanes <= 8:
+            self._order = (_orders(mask.lanes, words) + bits * words).load(words)
+        else:  # too many masks for a table, but vectors so wide come with an instruction
+            lanes = constant(range(words), np.int32)
+            self._order = intrinsic("experimental.vector.compress", lanes, mask, lanes)
         self._words_per_lane = words // mask.lanes
         self.count = intrinsic("ctpop", bits)
 

@@ -3,8 +3,8 @@
 An instruction set subclasses `Portable` and replaces what it does better.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,9 +62,12 @@ class ByteDot:
         return ((front + back) * -self.offset).view(np.uint32)
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
-        products = weights.view(np.int8).to(np.int32) * activations.view(np.int8).to(np.int32)
-        for byte in range(4):
-            total += products[byte::4].view(np.uint32)
+        # Each product fits int16, and no step moves a value to another lane.
+        codes, x = weights.view(np.uint16 if self.offset else np.int16), activations.view(np.int16)
+        for shift in 8, 0:
+            products = (codes << shift >> 8).view(np.int16) * (x << shift >> 8)
+            pairs = products.view(np.int32)
+            total += ((pairs << 16 >> 16) + (pairs >> 16)).view(np.uint32)
         return total
 
     def scale(self, word: Value, place: int) -> Value:
@@ -76,19 +79,43 @@ class ByteDot:
         return (total if scale is None else total * scale).view(np.int32)
 
 
+class Shapes(NamedTuple):
+    """A processor's sizes, and the tiles that fit its registers."""
+
+    vector_bytes: int
+    registers: int
+    quantized_rows: int  # of x, that meet a panel at once
+    dense_rows: int = 6
+    dense_vectors: int = 2
+    second_cache: int = 512 << 10  # bytes for each core, on the smallest of its kind
+
+
 class Portable:
     name = "portable"
-    vector_bytes = 16
-    registers = 16
-    quantized_tile_rows = 2  # rows of x that meet a panel at once
+    features: tuple[str, ...] = ()  # that the processor must have, by LLVM's names
+    shapes = Shapes(vector_bytes=16, registers=16, quantized_rows=2)
     spins_per_microsecond = 500  # of a loop around `relax`, roughly
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.shapes.vector_bytes
+
+    @property
+    def registers(self) -> int:
+        return self.shapes.registers
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         """The best way to multiply groups of weights that lie in this part of int8's range."""
         return ByteDot(group_size)
 
+    def spread(self, words: "Pointer", count: int) -> Iterator[Value]:
+        """Each of some adjacent 32-bit words in every lane, loaded when it is asked for."""
+        return (words[index].splat(self.vector_bytes // 4) for index in range(count))
+
     def take(self, table: NDArray[Any], indices: Value) -> Value:
         """Look each lane up in a table, whose entries are as wide as the lanes."""
+        if table.dtype == np.uint8 and len(table) <= 16:
+            return Portable.pick(self, np.resize(table, 16), indices)
         return _entries(table, [indices[lane] for lane in range(indices.lanes)])
 
     def gather(self, table: NDArray[np.uint32], indices: "Pointer", places: Sequence[int]) -> Value:

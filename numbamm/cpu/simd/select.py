@@ -1,7 +1,36 @@
 """The instruction set that this process uses."""
 
+import os
+
 from ..target import has_features
 from .avx2 import Avx2
-from .portable import Portable
+from .avx512 import Avx512
+from .avx_vnni import AvxVnni
+from .neon import Neon
+from .portable import ByteDot, Portable
 
-isa: Portable = Avx2() if has_features("avx2", "fma", "f16c") else Portable()
+_BEST_FIRST = Avx512(), AvxVnni(), Avx2(), Neon(), Portable()
+
+
+class Emulated(Portable):
+    """Another instruction set's tile shapes and offsets, through the portable primitives."""
+
+    def __init__(self, real: Portable) -> None:
+        self.name, self.shapes, self._real = f"{real.name}-emulated", real.shapes, real
+
+    def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
+        real = self._real.byte_dot(lowest, highest, group_size)
+        return ByteDot(real.span, real.offset)
+
+
+def _choose(wanted: str) -> Portable:
+    usable = [each for each in _BEST_FIRST if has_features(*each.features)]
+    usable += [Emulated(each) for each in _BEST_FIRST if each.features]
+    for each in usable:
+        if wanted in ("", each.name):
+            return each
+    names = ", ".join(each.name for each in usable)
+    raise ValueError(f"NUMBAMM_ISA is {wanted!r}, but this processor can run only {names}")
+
+
+isa = _choose(os.environ.get("NUMBAMM_ISA", "").strip().lower())

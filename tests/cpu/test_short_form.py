@@ -1,0 +1,57 @@
+"""Every primitive through whole kernels, briefly, so that each instruction set can afford it."""
+
+import os
+
+import numpy as np
+import pytest
+
+import numbamm as nmm
+from numbamm.cpu.simd import isa
+from tests.oracle import MAIN_FORMATS, decode, nmse, random_array, sample_weights
+
+
+@pytest.fixture(autouse=True)
+def _on_the_expected_path():
+    assert isa.name == os.environ.get("NUMBAMM_TEST_EXPECTED_ISA", isa.name)
+
+
+@pytest.mark.parametrize("name", [*MAIN_FORMATS, "iq4_nl", "nvfp4", "iq2_xs"])
+def test_product(name, rng):
+    q, weights = random_array(name, 83, 1000, rng)
+    x = rng.standard_normal((29, 1000), np.float32)
+    x[0] = np.sign(weights[0])  # every product pushes one sum the same way
+    whole = nmm.qmatmul(x, q)
+    assert nmse(whole[0], x[0] @ weights.T) < 1e-10
+    assert nmse(whole[1:], x[1:] @ weights.T) < 1e-4
+    for rows in range(1, 18):
+        np.testing.assert_array_equal(nmm.qmatmul(x[:rows], q), whole[:rows])
+
+
+@pytest.mark.parametrize("name", ["q4_k", "iq4_nl"])
+def test_floats(name, rng):
+    weights = sample_weights()[0][:37, :1000]
+    q = nmm.quantize(weights, name)
+    values = decode(q.to_blocks(), name)[:, :1000]
+    assert nmse(values, weights) < 0.01
+    np.testing.assert_array_equal(nmm.dequantize(q, np.float16), values.astype(np.float16))
+    x = rng.standard_normal((29, 1000), np.float32)
+    assert nmse(nmm.qmatmul(x, q, exact=True), x.astype(float) @ values.T) < 1e-10
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("f4", "f4"), ("f8", "f8"), ("i1", "i4")])
+def test_dense(dtype, result, rng):
+    for rows, columns, depth in rng.integers(1, [30, 150, 700], (60, 3)):
+        a, b = rng.integers(-128, 128, (rows, depth)), rng.integers(-128, 128, (depth, columns))
+        for orders in "CC", "CF", "FC":
+            operands = a.astype(dtype, orders[0]), b.astype(dtype, orders[1])
+            np.testing.assert_array_equal(nmm.matmul(*operands, dtype=result), a @ b)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_selection(dtype, rng):
+    for length, k in (13, 5), (40, 40), (999, 127), (140_001, 5), (140_001, 3000):
+        a = rng.integers(-999, 999, length).astype(dtype)
+        best = np.argsort(-a, kind="stable")[:k]
+        np.testing.assert_array_equal(nmm.top_k(a, k)[1], best)
+    packet = nmm.CompressedGradient(np.sort(best), a[best], a.shape)
+    np.testing.assert_array_equal(packet.from_bytes(packet.to_bytes()).indices, packet.indices)
