@@ -74,13 +74,15 @@ def load(
     for keyword, value in ("filename", filename), ("revision", revision):
         if not isinstance(value, str | None):
             raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
-    return Checkpoint(_read(*_locate(path_or_hub_id, filename, revision)))
+    source, name = open_source(path_or_hub_id, revision)
+    if name is not None and filename is not None:
+        given = quoted(os.fsdecode(path_or_hub_id))
+        raise ValueError(f"load: filename is for a folder or a hub id, got the file {given}")
+    return Checkpoint(read_model(source, name or choose(source, filename)))
 
 
-def _locate(
-    where: str | os.PathLike[str], filename: str | None, revision: str | None
-) -> tuple[Source, str]:
-    """Where the model's files are, and which to open first."""
+def open_source(where: str | os.PathLike[str], revision: str | None) -> tuple[Source, str | None]:
+    """Where a model's files are and, if `where` is one of them, its name."""
     text = os.fsdecode(where)
     path = os.path.expanduser(text)
     could_be_id = isinstance(where, str) and _HUB_ID.fullmatch(text)
@@ -91,16 +93,12 @@ def _locate(
     if revision is not None or (could_be_id and not _is_meant_as_path(text)):
         from .hub import open_repository
 
-        source = open_repository(text, revision)
-        return source, choose(source, filename)
+        return open_repository(text, revision), None
     if os.path.isdir(path):
-        source = Folder(Path(path))
-        return source, choose(source, filename)
+        return Folder(Path(path)), None
     if not os.path.exists(path):
         hint = "; if it is a hub id, add revision='main'" if could_be_id else ""
         raise FileNotFoundError(f"load: there is no file or folder {quoted(text)}{hint}")
-    if filename is not None:
-        raise ValueError(f"load: filename is for a folder or a hub id, got the file {quoted(text)}")
     if not os.path.isfile(path):
         raise refusal(Path(path), "only a regular file can be mapped, not a pipe or a device")
     return Folder(Path(path).parent), Path(path).name
@@ -111,18 +109,28 @@ def _is_meant_as_path(text: str) -> bool:
     return os.path.isdir(os.path.dirname(text)) or text.lower().endswith(_FILE_SUFFIXES)
 
 
-def _read(source: Source, name: str) -> Contents:
+def read_model(source: Source, name: str) -> Contents:
     # The config comes first, so that a dialect that we refuse is never downloaded.
     rules = [] if name.lower().endswith(".gguf") else rules_for(source, name)
     path = source.fetch(name)
+    contents = read_stored(source, name, path)
+    return contents if _is_gguf(name, path) else join_layers(path, contents, rules)
+
+
+def read_stored(source: Source, name: str, path: Path) -> Contents:
+    """The tensors of the file `name`, which is at `path`, with no maker's dialect applied."""
     with path.open("rb") as file:
         start = file.read(32)
     for signature, problem in _MISTAKEN_FILES.items():
         # A safetensors file starts with a length, which may look like anything, and then a brace.
         if start.startswith(signature) and start[8:9] != b"{":
             raise refusal(path, problem)
-    if start.startswith(MAGIC) or name.lower().endswith(".gguf"):
+    if _is_gguf(name, path):
         return read_gguf(source, name, path)
     is_index = name.lower().endswith(".json")
-    contents = read_index(source, name, path) if is_index else read_safetensors(path)
-    return join_layers(path, contents, rules)
+    return read_index(source, name, path) if is_index else read_safetensors(path)
+
+
+def _is_gguf(name: str, path: Path) -> bool:
+    with path.open("rb") as file:
+        return name.lower().endswith(".gguf") or file.read(len(MAGIC)) == MAGIC
