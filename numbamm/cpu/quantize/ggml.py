@@ -12,9 +12,8 @@ from ...formats.small_floats import e4m3_magnitude, half_e8m0
 from ..simd import Value, Var, constant, isa, loop, maximum, minimum, nearest_int, where
 from ..strips import LANES
 from .block import Draft, at
-from .search import Best, Group, filled, nearest, ratio, value_range
+from .search import LARGEST_HALF, Best, Group, filled, nearest, ratio, value_range
 
-LARGEST_HALF = float(np.finfo(np.float16).max)
 LARGEST_WEIGHT = 1e15  # sums of its squares still fit a float32
 
 

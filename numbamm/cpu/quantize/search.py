@@ -12,6 +12,8 @@ from ..strips import LANES
 
 _TINY = 1e-30
 
+LARGEST_HALF = float(np.finfo(np.float16).max)
+
 
 def filled(number: float) -> Value:
     return constant(number, np.float32, LANES)
@@ -89,7 +91,8 @@ class Group:
 
     def plain(self) -> tuple[Value, Value]:
         """The step and the offset at which the values just span the weights."""
-        least, most = Var(filled(0 if self._layout.minimums else np.inf)), Var(filled(-np.inf))
+        highest_floor = 0 if self._layout.minimums else LARGEST_HALF  # that a block can store
+        least, most = Var(filled(highest_floor)), Var(filled(-np.inf))
         for _, weight, _, _ in self.columns(filled(0), filled(0)):
             least.value, most.value = minimum(least.value, weight), maximum(most.value, weight)
         if self._layout.dmin:
