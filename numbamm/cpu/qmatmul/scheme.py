@@ -2,9 +2,8 @@
 
 import functools
 
-import numpy as np
-
 from ...formats.layout import Layout
+from ...formats.levels import integer_levels
 from ..simd import isa
 
 
@@ -16,7 +15,7 @@ class Scheme:
 
     def __init__(self, layout: Layout) -> None:
         self.levels: list[int]
-        self.levels, self.unit = _integer_levels(layout.levels) if layout.levels else ([], 1.0)
+        self.levels, self.unit = integer_levels(layout.levels) if layout.levels else ([], 1.0)
         lowest, highest = (
             (min(self.levels), max(self.levels)) if self.levels else layout.value_range
         )
@@ -36,13 +35,3 @@ class Scheme:
 
 
 scheme_for = functools.cache(Scheme)
-
-
-def _integer_levels(levels: tuple[float, ...]) -> tuple[list[int], float]:
-    """A table as int8, and the worth of 1. Fractional levels take the multiple that rounds best."""
-    values = np.array(levels, np.float64)
-    units = np.append(1.0, abs(values).max() / np.linspace(96, 127, 1000))
-    scaled = values / units[:, None]
-    errors = ((scaled - scaled.round()) ** 2).sum(axis=1) * units**2
-    best = 0 if errors[0] == 0 else errors[1:].argmin() + 1
-    return scaled[best].round().astype(int).tolist(), float(units[best])
