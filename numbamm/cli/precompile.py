@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ..cpu import cache
+from ..codegen import cache
 from ..formats.layout import Layout
 from ..formats.storage import Storage
 from ..formats.table import FORMATS, find_layout

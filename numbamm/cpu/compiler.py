@@ -15,14 +15,16 @@ import numpy as np
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
-from . import cache
+from ..codegen.cache import Cache
+from ..codegen.values import Value, emitting_into, ir_type
+from .simd import isa
 from .simd.bridge import numba_type_of
 from .simd.lowering import lower
 from .simd.memory import ADDRESS, Pointer
-from .simd.values import Value, emitting_into, ir_type
-from .target import target_machine
+from .target import CPU_FEATURES, CPU_NAME, TRIPLE, target_machine
 
 _SYMBOL = "numbamm_entry"
+_cache = Cache("cpu", ".o", (TRIPLE, CPU_NAME, CPU_FEATURES, isa.name))
 _log = logging.getLogger("numbamm")
 _engines: dict[str, llvm.ExecutionEngine] = {}  # never dropped: workers may be inside their code
 
@@ -45,7 +47,7 @@ class Entry(NamedTuple):
 def entry_address(entry: Entry) -> int:
     with global_compiler_lock:
         if entry.name not in _engines:
-            _engines[entry.name] = _load(cache.read(entry.name) or _compile(entry))
+            _engines[entry.name] = _load(_cache.read(entry.name) or _compile(entry))
         return int(_engines[entry.name].get_function_address(_SYMBOL))
 
 
@@ -60,7 +62,7 @@ def _compile(entry: Entry) -> bytes:
     start, machine = time.perf_counter(), target_machine()
     code: bytes = machine.emit_object(_standalone_module(entry, machine))
     _log.debug("compiled %s in %.2f s", entry.name, time.perf_counter() - start)
-    cache.write(entry.name, code)
+    _cache.write(entry.name, code)
     return code
 
 

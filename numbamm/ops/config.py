@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from .._version import __version__
-from ..cpu import cache
+from ..codegen import cache
 from ..cpu.simd import isa
 from ..cpu.target import CPU_NAME
 from .threads import get_num_threads

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ...codegen.values import from_lanes
 from ..kernel import Task, kernel
 from ..simd import Bytes, Int64s, Pointer, Value, loop, minimum, tile
-from ..simd.values import from_lanes
 from .keys import Keys, lanes_of, word_dtype
 from .sort import find_ranks
 from .sources import row_offset

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...codegen.values import from_lanes
 from ..simd import Int64s, Pointer, Value, inlined, minimum, register_dtype
-from ..simd.values import from_lanes
 from .keys import Keys, bits_dtype, lanes_of, word_dtype
 
 _CACHE_LINE = 64

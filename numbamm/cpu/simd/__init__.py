@@ -1,21 +1,7 @@
 """The vector layer: tiles are Python functions on `Value`s that `@njit` kernels call."""
 
-from .bridge import inlined, tile
-from .control import Var, cases, loop, when
-from .memory import (
-    Bytes,
-    Doubles,
-    Floats,
-    Int64s,
-    Pointer,
-    address_of,
-    pointer_at,
-    register_dtype,
-    stack,
-)
-from .portable import ByteDot
-from .select import isa
-from .values import (
+from ...codegen.control import Var, cases, loop, when
+from ...codegen.values import (
     Value,
     concatenate,
     constant,
@@ -30,6 +16,20 @@ from .values import (
     transpose,
     where,
 )
+from .bridge import inlined, tile
+from .memory import (
+    Bytes,
+    Doubles,
+    Floats,
+    Int64s,
+    Pointer,
+    address_of,
+    pointer_at,
+    register_dtype,
+    stack,
+)
+from .portable import ByteDot
+from .select import isa
 
 __all__ = [
     "ByteDot",

@@ -7,9 +7,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
+from ...codegen.values import Value, builder, call, constant, ir_type, table_address, where
 from .native import Native
 from .portable import ByteDot, Shapes
-from .values import Value, builder, call, constant, ir_type, table_address, where
 
 if TYPE_CHECKING:
     from .memory import Pointer

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...codegen.values import Value, call, concatenate, constant
 from .avx2 import Avx2
 from .avx_vnni import AvxVnni
 from .portable import Portable, Shapes
-from .values import Value, call, concatenate, constant
 
 if TYPE_CHECKING:
     from .memory import Pointer

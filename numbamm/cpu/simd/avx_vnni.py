@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ...codegen.values import Value, call
 from .avx2 import Avx2
 from .portable import ByteDot
-from .values import Value, call
 
 
 class _VnniDot(ByteDot):

@@ -19,9 +19,9 @@ from numba.extending import (
 from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
+from ...codegen.values import Value, emitting_into, ir_type
 from .lowering import JIT_OPTIONS, lower
 from .memory import ADDRESS, Pointer
-from .values import Value, emitting_into, ir_type
 
 _SCALARS = types.Number, types.Boolean
 

@@ -3,9 +3,9 @@
 import numpy as np
 from numba.core import cgutils
 
+from ...codegen.values import Value, builder, constant, intrinsic
 from .memory import ADDRESS, Pointer
 from .select import isa
-from .values import Value, builder, constant, intrinsic
 
 
 class Compaction:

@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba.core import cgutils
 from numpy.typing import DTypeLike
 
+from ...codegen.values import Value, builder, constant, intrinsic, ir_type, where
 from .select import isa
-from .values import Value, builder, constant, intrinsic, ir_type, where
 
 ADDRESS = ir.IntType(8).as_pointer()
 _FLOAT16, _BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)

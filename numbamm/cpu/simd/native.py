@@ -3,8 +3,8 @@
 import numpy as np
 from llvmlite import ir
 
+from ...codegen.values import Value, builder, intrinsic
 from .portable import Portable
-from .values import Value, builder, intrinsic
 
 
 class Native(Portable):

@@ -7,9 +7,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
+from ...codegen.values import Value, builder, call, constant
 from .native import Native
 from .portable import ByteDot, Shapes
-from .values import Value, builder, call, constant
 
 if TYPE_CHECKING:
     from .memory import Pointer

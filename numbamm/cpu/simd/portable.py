@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .values import (
+from ...codegen.values import (
     Value,
     builder,
     constant,

@@ -3,10 +3,10 @@
 import numpy as np
 from llvmlite import ir
 
+from ...codegen.values import Value, builder, ir_type
 from .bridge import tile
 from .memory import Pointer
 from .select import isa
-from .values import Value, builder, ir_type
 
 _ORDER = "seq_cst"
 

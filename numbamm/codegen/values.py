@@ -91,16 +91,17 @@ class Value:
     __ne__ = _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> "Value":
-        negate = builder().fneg if self.dtype.kind == "f" else builder().neg
-        return Value(negate(self.ir), self.dtype)
+        return -0.0 - self  # NVVM's dialect has no `fneg`; LLVM makes one of this
 
     def __invert__(self) -> "Value":
         return Value(builder().not_(self.ir), self.dtype)
 
     def __abs__(self) -> "Value":
-        if self.dtype.kind == "f":
-            return intrinsic("fabs", self)
-        return where(self < 0, -self, self)
+        if self.dtype.kind != "f":
+            return where(self < 0, -self, self)
+        if builder().module.triple.startswith("nvptx"):  # NVVM's dialect has no `fabs`
+            return (self.view(f"u{self.dtype.itemsize}") << 1 >> 1).view(self.dtype)
+        return intrinsic("fabs", self)
 
     def __bool__(self) -> bool:
         raise TypeError("a tile's values are unknown until it runs: use `when` or `where`")
@@ -110,6 +111,10 @@ class Value:
         if isinstance(lanes, int):
             return Value(builder().extract_element(self.ir, _LANE(lanes)), self.dtype)
         return shuffle(self, self, range(self.lanes)[lanes] if isinstance(lanes, slice) else lanes)
+
+    def __iter__(self) -> Iterator["Value"]:
+        """A vector's lanes, or a scalar alone."""
+        return (self[lane] for lane in range(self.lanes)) if self.lanes else iter([self])
 
     def lane(self, number: "Value") -> "Value":
         """The lane that a run-time number names."""
@@ -127,7 +132,9 @@ class Value:
         dtype = np.dtype(dtype)
         if self.dtype.kind == "b":
             return Value(builder().bitcast(self.ir, ir.IntType(self.lanes)), np.uint8).to(dtype)
-        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        lanes = max(self.lanes, 1) * self.dtype.itemsize // dtype.itemsize
+        if lanes == 1 and self.lanes != 1:  # a word and its bytes view each other
+            lanes = 0
         return Value(builder().bitcast(self.ir, ir_type(dtype, lanes)), dtype)
 
     def to(self, dtype: DTypeLike) -> "Value":

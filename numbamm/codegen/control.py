@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numpy.typing import DTypeLike
 
 from .values import Value, builder, constant
 
@@ -27,10 +28,12 @@ class Var:
         builder().store(new.ir, self._slot)
 
 
-def loop(stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) -> Iterator[Value]:
+def loop(
+    stop: Value | int, *, start: Value | int = 0, step: Value | int = 1, dtype: DTypeLike = np.intp
+) -> Iterator[Value]:
     """Use as `for index in loop(count)`. The body is emitted once, and must not `break`."""
     emit = builder()
-    index = Var(constant(0, np.intp) + start)
+    index = Var(constant(0, dtype) + start)
     test, body, done = (emit.append_basic_block(name) for name in ("test", "body", "done"))
     emit.branch(test)
     emit.position_at_end(test)

@@ -1,0 +1,1 @@
+"""The GPU backend. Importing it loads neither CuPy nor numba-cuda."""

@@ -1,0 +1,124 @@
+"""From a kernel to PTX and then to machine code, through the disk cache. Neither needs a GPU."""
+
+import functools
+import logging
+import re
+import time
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+
+from ..codegen.cache import Cache
+from .kernel import Kernel
+from .simt import Value, pointer_at
+from .simt.frame import kernel_frame
+
+Capability: TypeAlias = tuple[int, int]
+
+_TOOLS = "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"
+_TOOLS_FOR_CUDA_12 = "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"
+_NEWEST_PTX = 9, 0  # later chips compile this PTX too, and their NVVM reads another dialect
+_cache = Cache("gpu", ".gpu", None)
+_log = logging.getLogger("numbamm")
+
+
+class Ptx(NamedTuple):
+    text: str
+    entry: str
+    shared_bytes: int
+
+
+@functools.cache
+def to_ptx(kernel: Kernel, capability: Capability) -> Ptx:
+    capability = min(capability, _NEWEST_PTX)
+    text = _cached(f"{kernel} {capability} ptx", lambda: _compile(kernel, capability)).decode()
+    (entry,) = re.findall(r"\.entry (\w+)", text)
+    return Ptx(text, entry, int(text.rpartition(" ")[2]))
+
+
+def to_cubin(kernel: Kernel, capability: Capability) -> bytes:
+    return _cached(
+        f"{kernel} {capability} cubin", lambda: _link(to_ptx(kernel, capability), capability)
+    )
+
+
+def _cached(name: str, make: Callable[[], bytes]) -> bytes:
+    with global_compiler_lock:
+        key = f"{name} {_tool_versions()}"
+        if (code := _cache.read(key)) is None:
+            start = time.perf_counter()
+            code = make()
+            _log.debug("compiled %s in %.2f s", name, time.perf_counter() - start)
+            _cache.write(key, code)
+        return code
+
+
+@functools.cache
+def _tool_versions() -> list[str]:
+    names = *_TOOLS, *_TOOLS_FOR_CUDA_12
+    return [found.version for name in names for found in metadata.distributions(name=name)]
+
+
+def _compile(kernel: Kernel, capability: Capability) -> bytes:
+    """The PTX of a `@cuda.jit` kernel that runs the program, ending in its shared memory's size."""
+    if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs the name, which NumPy 2.5 removed
+        np.vstack = lambda arrays: np.vstack(arrays)  # type: ignore[attr-defined,assignment,misc,unused-ignore]
+    from numba import cuda, from_dtype, types
+    from numba.cuda.compiler import _compile_pyfunc_with_fixup
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.extending import intrinsic
+
+    body, threads, resident = kernel.program
+    frames = []
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        with kernel_frame(builder, threads) as frame:
+            given = []
+            for place, (is_pointer, dtype) in enumerate(kernel.parameters):
+                value = builder.extract_value(arguments[0], place)
+                given.append(
+                    pointer_at(Value(value, np.int64), dtype) if is_pointer else Value(value, dtype)
+                )
+            body(*given)
+        frames.append(frame)
+        return context.get_dummy_value()
+
+    @intrinsic
+    def run_program(_context: Any, arguments: Any) -> Any:
+        return types.void(arguments), emit
+
+    @cuda.jit
+    def entry(arguments: Any) -> None:
+        run_program(arguments)
+
+    kinds = [types.int64 if p.is_pointer else from_dtype(p.dtype) for p in kernel.parameters]
+    library, _ = _compile_pyfunc_with_fixup(
+        entry.py_func,
+        (types.Tuple(kinds),),
+        debug=False,
+        opt=True,
+        device=False,
+        cc=capability,
+        abi="numba",
+        launch_bounds=(threads, resident),
+    )
+    # `compile_ptx` is these two steps, but lets NVVM fuse roundings that `dequantize` must keep.
+    text = nvvm.compile_ir(library.llvm_strs, arch="compute_{}{}".format(*capability), opt=3, fma=0)
+    return bytes(text).strip(b"\0") + b"\n// Bytes of shared memory: %d" % frames[0].shared_bytes
+
+
+def _link(ptx: Ptx, capability: Capability) -> bytes:
+    from cuda.bindings import nvjitlink
+
+    text, linker = ptx.text.encode(), nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), ptx.entry)
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)

@@ -1,0 +1,74 @@
+"""Kernels: declared for each set of constants, and compiled on first use."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .simt import Pointer
+
+Constants: TypeAlias = tuple[Any, ...]
+
+
+class Program(NamedTuple):
+    """What each thread does. The annotations of `body` declare the kernel's parameters."""
+
+    body: Callable[..., None]
+    threads: int  # in a block
+    resident: int = 1  # blocks that must fit a multiprocessor's registers together
+
+
+class Parameter(NamedTuple):
+    is_pointer: bool
+    dtype: np.dtype[Any]
+
+
+class Kernel:
+    def __init__(self, name: str, program: Program, instructions: tuple[str, ...] = ()) -> None:
+        self.name, self.program, self.instructions = name, program, instructions
+        kinds = (p.annotation for p in inspect.signature(program.body).parameters.values())
+        self.parameters = [
+            Parameter(kind.__origin__ is Pointer, np.dtype(kind.__metadata__[0])) for kind in kinds
+        ]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Family:
+    """The kernels that one function builds. Call it with their constants to get one."""
+
+    def __init__(self, build: Callable[..., Program], examples: dict[Constants, str]) -> None:
+        self._build, self._examples = build, examples
+        self._name = f"{build.__module__.removeprefix(f'{__package__}.')}.{build.__name__}"
+        self._specialise = functools.cache(self._make)
+
+    def __call__(self, *constants: Any) -> Kernel:
+        return self._specialise(*constants)
+
+    def examples(self) -> Iterable[Kernel]:
+        return (self(*constants) for constants in self._examples)
+
+    def _make(self, *constants: Any) -> Kernel:
+        name = f"{self._name}({', '.join(map(repr, constants))})"
+        instructions = tuple(self._examples.get(constants, "").split())
+        return Kernel(name, self._build(*constants), instructions)
+
+
+FAMILIES: list[Family] = []
+
+
+def kernel(examples: dict[Constants, str]) -> Callable[[Callable[..., Program]], Family]:
+    """Declare a family of kernels. The reprs of its constants name each in the disk cache.
+
+    `examples` has the constants that tests assemble, each with the machine instructions that
+    its speed depends on, such as "HMMA LDSM".
+    """
+
+    def declare(build: Callable[..., Program]) -> Family:
+        FAMILIES.append(Family(build, examples))
+        return FAMILIES[-1]
+
+    return declare
