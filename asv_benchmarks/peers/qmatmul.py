@@ -1,93 +1,81 @@
-"""qmatmul beside the faster of ggml's two layouts."""
+"""qmatmul beside the faster of ggml's two layouts, and beside ONNX Runtime."""
 
 import contextlib
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 import numbamm as nmm
 from numbamm.formats.table import LAYOUTS
 
-from . import ggml
+from . import ggml, onnx_runtime
 from .timing import memory_read_rate, print_table, race
 
 MAIN_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
-ROWS = 1, 8, 256
-# Moshi 7B's attention and gating matrices, its text head, and its depformer's, as (N, K).
-MOSHI_SHAPES = (
-    (12288, 4096),
-    (22528, 4096),
-    (4096, 11264),
-    (32000, 4096),
-    (3072, 1024),
-    (1024, 1024),
-    (5632, 1024),
-    (1024, 2816),
-)
+ROWS = 1, 8, 64, 256, 512
+SQUARE = 4096, 4096
 _BEYOND_CACHE = 200e6  # bytes of weights that products of a few rows rotate through
 
+Times = dict[str, float]
 
-def compare(name: str, shape: tuple[int, int], rows: int) -> tuple[float, float]:
-    """The seconds that one product takes here and in ggml."""
+
+def compare(
+    name: str, shape: tuple[int, int], batches: Sequence[int], *, with_onnx: bool = False
+) -> Iterator[Times]:
+    """For each number of rows, the seconds that one product takes: "ours", "ggml" and "onnx"."""
     layout, (width, columns), rng = LAYOUTS[name], shape, np.random.default_rng(0)
-    assert layout.ggml_type is not None
-    # Neither side's speed depends on the values, and ggml takes minutes to make some formats.
+    kind, threads = layout.ggml_type, nmm.get_num_threads()
+    assert kind is not None
+    # No side's speed depends on the values, and ggml takes minutes to make some formats.
     sample = rng.standard_normal((32, columns), np.float32)
-    blocks = np.tile(
-        ggml.quantize(sample, layout.ggml_type, np.ones(columns, np.float32)), (width // 32, 1)
-    )
-    copies = int(_BEYOND_CACHE // blocks.nbytes) + 1 if rows <= 8 else 1
-    weights = [nmm.QuantizedArray.from_blocks(blocks, name) for _ in range(copies)]
-    x = rng.standard_normal((rows, columns), np.float32)
-    ours = nmm.qmatmul(x, weights[0])
-    with contextlib.ExitStack() as stack:
-        peers = {}
-        for label, repack in ("plain", False), ("interleaved", True):
-            with contextlib.suppress(LookupError):
-                peer = ggml.Matmul(
-                    [blocks] * copies, layout.ggml_type, x, nmm.get_num_threads(), repack
-                )
-                peers[label] = stack.enter_context(contextlib.closing(peer))
-        times = race({"ours": lambda: [nmm.qmatmul(x, q) for q in weights], **peers})
-        for peer in peers.values():
-            if not np.linalg.norm(peer.result() - ours) < 0.03 * np.linalg.norm(ours):
-                raise RuntimeError(f"numbamm and ggml disagree on {name}")
-    return times.pop("ours") / copies, min(times.values()) / copies
+    blocks = np.tile(ggml.quantize(sample, kind, np.ones(columns, np.float32)), (width // 32, 1))
+    q = nmm.QuantizedArray.from_blocks(blocks, name)
+    more = int(_BEYOND_CACHE // blocks.nbytes)
+    rotation = [nmm.QuantizedArray.from_blocks(blocks, name) for _ in range(more)]
+    for rows in batches:
+        weights = [q, *rotation] if rows <= 8 else [q]
+        x, copies = rng.standard_normal((rows, columns), np.float32), len(weights)
+        ours, peers = nmm.qmatmul(x, q), dict[str, Any]()
+        with contextlib.ExitStack() as stack:
+            for label, repack in ("ggml", False), ("interleaved", True):
+                with contextlib.suppress(LookupError):
+                    peer = ggml.Matmul([blocks] * copies, kind, x, threads, repack)
+                    peers[label] = stack.enter_context(contextlib.closing(peer))
+            if with_onnx and (bits := onnx_runtime.BITS.get(name)):
+                peers["onnx"] = onnx_runtime.Matmul(blocks, copies, bits, x, threads)
+            products = {"ours": lambda x=x, each=weights: [nmm.qmatmul(x, q) for q in each]}
+            times = race(products | peers, rounds=7 if rows <= 8 else 5)
+            for label, peer in peers.items():
+                if not np.linalg.norm(peer.result() - ours) < 0.03 * np.linalg.norm(ours):
+                    raise RuntimeError(f"numbamm and {label} disagree on {name}")
+        times["ggml"] = min(times["ggml"], times.pop("interleaved", np.inf))
+        yield {label: seconds / copies for label, seconds in times.items()}
 
 
-def print_formats(names: Iterable[str], shape: tuple[int, int] = (4096, 4096)) -> None:
-    """For each format and batch, the multiple of ggml's speed, with both rates."""
+def print_formats(names: Iterable[str]) -> None:
+    """For each format and batch, the multiple of a peer's speed, with both rates."""
     ratios = []
 
-    def cells(name: str) -> Iterator[str]:
-        weights = shape[0] * shape[1]
-        for rows in ROWS:
-            work = (
-                weights * (nmm.FORMATS[name].bits_per_weight / 8 if rows == 1 else 2 * rows) / 1e9
-            )
-            ours, theirs = compare(name, shape, rows)
-            ratios.append(theirs / ours)
-            yield f"**{theirs / ours:.2f}** ({work / ours:.3g} / {work / theirs:.3g})"
+    def cell(name: str, rows: int, ours: float, theirs: float) -> str:
+        each = nmm.FORMATS[name].bits_per_weight / 8 if rows == 1 else 2 * rows
+        work = each * SQUARE[0] * SQUARE[1] / 1e9
+        return f"**{theirs / ours:.2f}** ({work / ours:.0f} / {work / theirs:.0f})"
 
-    header = "format", "1 row (GB/s)", "8 rows (GOP/s)", "256 rows (GOP/s)"
-    print_table(header, ([name, *cells(name)] for name in names))
-    print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}\n")
+    def lines(name: str) -> Iterator[list[str]]:
+        times = dict(zip(ROWS, compare(name, SQUARE, ROWS, with_onnx=True), strict=True))
+        ratios.extend(t["ggml"] / t["ours"] for rows, t in times.items() if rows != 256)
+        for key, peer in ("ggml", "ggml"), ("onnx", "ONNX Runtime"):
+            if key in times[1]:
+                yield [name, peer, *(cell(name, n, t["ours"], t[key]) for n, t in times.items())]
 
-
-def print_shapes(shapes: Sequence[tuple[int, int]]) -> None:
-    def cell(name: str, shape: tuple[int, int]) -> str:
-        times = (compare(name, shape, rows) for rows in ROWS)
-        return " / ".join(f"{theirs / ours:.2f}" for ours, theirs in times)
-
-    lines = (
-        [f"{shape[0]} x {shape[1]}", *(cell(name, shape) for name in MAIN_FORMATS)]
-        for shape in shapes
-    )
-    print_table(["N x K", *MAIN_FORMATS], lines)
+    header = "format", "peer", "1 row (GB/s)", *(f"{rows} rows (GOP/s)" for rows in ROWS[1:])
+    print_table(header, (line for name in names for line in lines(name)))
+    mean = statistics.geometric_mean(ratios)
+    print(f"Geometric mean beside ggml, at 1, 8, 64 and 512 rows: {mean:.2f}\n")
 
 
 def report() -> None:
     print(f"Memory read rate: {memory_read_rate() / 1e9:.1f} GB/s\n")
     print_formats(MAIN_FORMATS)
-    print_shapes(MOSHI_SHAPES)
