@@ -1,0 +1,11 @@
+from pathlib import Path
+
+import pytest
+
+collect_ignore_glob = ["tests/*/fixtures/*"]  # their scripts import the makers' packages
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _tiny_moshi_for_docstrings(doctest_namespace: dict[str, object]) -> None:
+    """The real models take gigabytes, so examples run on a random one."""
+    doctest_namespace["tiny_moshi"] = Path(__file__).parent / "tests/moshi/fixtures/moshi"

@@ -1,0 +1,215 @@
+"""What a language model's config.json says, checked. What we can't compute is refused by name."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from ..cpu.transformer.ring import MAX_HEAD_SIZE, MAX_LENGTH
+from ..io.dialects.settings import Settings
+from ..io.files import quoted
+from ..nn.transformer import Shape
+
+# The first models were published without a config.
+MOSHI_7B = {
+    "dim": 4096,
+    "num_heads": 32,
+    "num_layers": 32,
+    "context": 3000,
+    "text_card": 32000,
+    "card": 2048,
+    "n_q": 16,
+    "dep_q": 8,
+    "delays": [0, *2 * [0, 1, 1, 1, 1, 1, 1, 1]],
+    "gating": "silu",
+    "norm": "rms_norm_f32",
+    "positional_embedding": "rope",
+    "depformer_dim": 1024,
+    "depformer_num_heads": 16,
+    "depformer_num_layers": 6,
+    "depformer_multi_linear": True,
+    "depformer_pos_emb": "none",
+    "depformer_weights_per_step": True,
+}
+NORM_EPS = {"rms_norm": 1e-5, "rms_norm_f32": 1e-8, "layer_norm": 1e-5, "layer_norm_f32": 1e-8}
+
+_MAX_SIZE = 1 << 24
+_MAX_STREAMS = _MAX_LAYERS = _MAX_DELAY = 1 << 10
+_MAX_SECONDS = 3600
+_PER_STACK = "num_heads", "num_layers", "kv_repeat", "max_period", "gating", "layer_scale"
+_READ = {
+    *MOSHI_7B,
+    *_PER_STACK,
+    *(f"depformer_{key}" for key in (*_PER_STACK, "norm", "low_rank_embeddings")),
+    *("depformer_weights_per_step_schedule", "causal", "conditioners", "fuser", "text_card_out"),
+    *("existing_text_padding_id", "existing_text_end_padding_id"),
+    *("model_type", "lm_gen_config", "stt_config"),
+}
+# These say where files are, or repeat what the tensors show, or matter only in training.
+_INERT = {
+    *("moshi_name", "mimi_name", "mimi_config_name", "tokenizer_name", "model_id"),
+    *("hidden_scale", "depformer_dim_feedforward", "extra_heads_num_heads", "extra_heads_dim"),
+    *("quantize", "quantization", "depformer_context", "depformer_causal"),
+    *("gradient_checkpointing", "lora_rank", "lora_scaling"),
+}
+_REFUSED = {
+    "cross_attention": "cross-attention",
+    "demux_second_stream": "two text streams",
+    "demux_second_text_stream": "two text streams",
+    "tts_config": "text-to-speech models",
+    "lora": "unmerged LoRA weights",
+    "lora_name": "unmerged LoRA weights",
+    "norm_emb": "normalised embeddings",
+    "bias_proj": "biased heads",
+}
+
+
+class Depformer(NamedTuple):
+    shape: Shape
+    schedule: tuple[int, ...]  # each slice's set of weights
+    input_per_set: bool
+    rank: int | None  # of its embeddings
+    norm: str | None  # before each head
+
+
+class Conditioner(NamedTuple):
+    name: str
+    bins: int
+    width: int
+    values: tuple[str, ...] | None  # None if any text is hashed to a bin
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int
+
+
+class Architecture:
+    def __init__(self, config: Settings) -> None:
+        for key, meaning in _REFUSED.items():
+            config.forbid(key, meaning)
+        _refuse_others(config, {*_READ, *_INERT, *_REFUSED})
+        self.config = config
+        self.model_type: str = config.choice("model_type", ("moshi", "stt", "hibiki"), "moshi")
+        # Absent keys have the defaults of Kyutai's PyTorch code, which made the weights.
+        config.choice("causal", (True,), True)
+        self.norm: str = config.choice("norm", ("rms_norm", "rms_norm_f32"), "layer_norm")
+        self.shape = _shape(config, "", "positional_embedding")
+        self.context = _count(config, "context", most=MAX_LENGTH)
+
+        self.text_start = _count(config, "text_card", 32000)
+        self.text_vocabulary = _count(config, "text_card_out", self.text_start, self.text_start + 1)
+        self.text_pad = _count(config, "existing_text_padding_id", 3, self.text_start - 1, 0)
+        self.text_eop = _count(config, "existing_text_end_padding_id", 0, self.text_start - 1, 0)
+        self.audio_pad = _count(config, "card", 1024)
+        self.streams = _count(config, "n_q", 8, _MAX_STREAMS)
+        self.slices = _count(config, "dep_q", 8, self.streams, 0)
+        text_delay, *delays = _counts(config, "delays", self.streams + 1, _MAX_DELAY)
+        if text_delay:
+            raise config.refusal(f"delays[0] is {text_delay}, and delayed text is not supported")
+        self.delays = tuple(delays)
+        self.depformer = _depformer(config, self.slices) if self.slices else None
+        self.conditioner = _conditioner(config)
+
+        advice, stt = config.section("lm_gen_config"), config.section("stt_config")
+        self.text_sampling = _sampling(advice, "_text", Sampling(0.7, 25))
+        self.audio_sampling = _sampling(advice, "", Sampling(0.8, 250))
+        self.text_delay_seconds = _number(stt, "audio_delay_seconds", 0, most=_MAX_SECONDS)
+        self.prefix_seconds = _number(stt, "audio_silence_prefix_seconds", 0, most=_MAX_SECONDS)
+
+
+def _shape(config: Settings, prefix: str, positions: str) -> Shape:
+    def key(name: str) -> str:
+        """The depformer inherits what it doesn't set."""
+        return prefix + name if prefix + name in config.values else name
+
+    config.choice(key("gating"), ("silu",), "none")
+    if config.get(key("layer_scale")) is not None:
+        raise config.refusal(f"{key('layer_scale')} is set, and numbamm doesn't read layer scales")
+    width, heads = _count(config, prefix + "dim"), _count(config, prefix + "num_heads", 8)
+    group = _count(config, key("kv_repeat"), 1)
+    if width % (2 * heads) or heads % group or width // heads > MAX_HEAD_SIZE:
+        raise config.refusal(
+            f"{prefix}dim {width} must be {prefix}num_heads {heads} times an even size up to"
+            f" {MAX_HEAD_SIZE}, and kv_repeat {group} must divide the heads"
+        )
+    kind = config.choice(positions, ("rope", "rope_concat", "none"), "sin")
+    base = None if kind == "none" else _number(config, key("max_period"), 1e4, least=1)
+    layers = _count(config, key("num_layers"), most=_MAX_LAYERS)
+    return Shape(width, layers, heads, heads // group, base, kind == "rope")
+
+
+def _depformer(config: Settings, slices: int) -> Depformer:
+    config.choice("depformer_weights_per_step", (True,), False)
+    schedule, rank = "depformer_weights_per_step_schedule", "depformer_low_rank_embeddings"
+    has = {key for key in config.values if config.get(key) is not None}
+    return Depformer(
+        _shape(config, "depformer_", "depformer_pos_emb"),
+        _counts(config, schedule, slices, slices - 1) if schedule in has else (*range(slices),),
+        config.choice("depformer_multi_linear", (True, False), False),
+        _count(config, rank) if rank in has else None,
+        config.choice("depformer_norm", NORM_EPS) if "depformer_norm" in has else None,
+    )
+
+
+def _conditioner(config: Settings) -> Conditioner | None:
+    fuser, every = config.section("fuser"), config.section("conditioners")
+    for method in "cross", "prepend":
+        if fuser.get(method):
+            raise config.refusal(f"fuser.{method} is set, and numbamm only sums conditions")
+    names = list(every.values)
+    if len(names) > 1 or fuser.get("sum", []) != names:
+        raise config.refusal(
+            f"conditioners {quoted(names)} and fuser.sum {quoted(fuser.get('sum', []))} are not"
+            " supported; numbamm reads one summed condition"
+        )
+    if not names:
+        return None
+    every.section(names[0]).choice("type", ("lut",))
+    table = every.section(names[0]).section("lut")
+    _refuse_others(table, {"n_bins", "dim", "tokenizer", "possible_values", "init_scale"})
+    table.choice("tokenizer", ("noop",))
+    bins, values = _count(table, "n_bins"), table.get("possible_values")
+    if values is not None:
+        is_text = isinstance(values, list) and all(isinstance(value, str) for value in values)
+        if not is_text or len(values) > bins:
+            raise config.refusal(f"possible_values must be up to {bins} strings: {quoted(values)}")
+        values = tuple(values)
+    return Conditioner(names[0], bins, _count(table, "dim"), values)
+
+
+def _sampling(advice: Settings, suffix: str, usual: Sampling) -> Sampling:
+    temperature = _number(advice, "temp" + suffix, usual.temperature)
+    return Sampling(
+        temperature if advice.get("use_sampling", True) else 0,
+        _count(advice, "top_k" + suffix, usual.top_k, least=0),
+    )
+
+
+def _refuse_others(config: Settings, known: Collection[str]) -> None:
+    for key in config.values:
+        if key not in known:
+            raise config.refusal(f"the key {quoted(key)} is not supported")
+
+
+def _count(
+    config: Settings, key: str, default: int | None = None, most: int = _MAX_SIZE, least: int = 1
+) -> int:
+    value = config.get(key, default)
+    if type(value) is not int or not least <= value <= most:
+        raise config.refusal(f"{key} must be an integer from {least} to {most}: {quoted(value)}")
+    return value
+
+
+def _counts(config: Settings, key: str, length: int, most: int) -> tuple[int, ...]:
+    values = config.get(key)
+    if not isinstance(values, list) or len(values) != length:
+        raise config.refusal(f"{key} must list {length} integers, got {quoted(values)}")
+    return tuple(_count(Settings(config.path, {key: n}), key, None, most, 0) for n in values)
+
+
+def _number(
+    config: Settings, key: str, default: float, least: float = 0, most: float = 1e30
+) -> float:
+    value: Any = config.get(key, default)
+    if type(value) not in (int, float) or not least <= value <= most:
+        raise config.refusal(f"{key} must be a number from {least} to {most}: {quoted(value)}")
+    return float(value)

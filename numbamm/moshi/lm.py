@@ -1,0 +1,161 @@
+"""`MoshiLm`."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from ..cpu import cache as compile_cache
+from ..formats.table import find_layout
+from ..io.files import quoted
+from ..ops.backend import Backend, backend_for
+from ..ops.routing import as_indices
+from .opening import open_model
+from .stored import StoredModel
+from .tokenizer import Tokenizer
+from .weights import Reader, Weights
+
+
+class MoshiLm:
+    """The weights of a Moshi, Hibiki or Kyutai STT language model. Get one from `MoshiLm.load`.
+
+    It never changes, so any number of `MoshiGenState`s, on any threads, can share it.
+
+    Examples
+    --------
+    >>> from numbamm.moshi import MoshiLm
+    >>> MoshiLm.load(tiny_moshi)  # or "kyutai/moshiko-pytorch-bf16"
+    <MoshiLm: moshi, 2 layers of 64, 4 audio streams of which it speaks 2>
+    """
+
+    __module__ = "numbamm.moshi"
+    _stored: StoredModel
+    _backend: Backend
+    _weights: Weights
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("get a MoshiLm from MoshiLm.load")
+
+    @classmethod
+    def load(
+        cls,
+        folder_file_or_hub_id: str | os.PathLike[str],
+        quantize: str | None = None,
+        gpu: Any = None,
+        *,
+        exact: bool = False,
+        cache: bool | str | os.PathLike[str] = True,
+        filename: str | None = None,
+        revision: str | None = None,
+    ) -> "MoshiLm":
+        """Load a model in one of Kyutai's PyTorch, candle or MLX layouts, or one that was saved.
+
+        Parameters
+        ----------
+        folder_file_or_hub_id : str or path
+            It needs only the weights and config.json. With no config, it is taken for Moshi 7B.
+        quantize : str, optional
+            A format such as "q4_k" for the matrices. Dense embeddings become q8_0.
+        gpu : Gpu, optional
+            Where the model runs.
+        exact : bool
+            As in `qmatmul`: don't round activations that meet quantized weights.
+        cache : bool, str or path
+            Whether to keep what `quantize` makes for next time, or a folder for it. The default
+            is "models" in the compile cache's folder.
+        filename, revision : str, optional
+            As in `numbamm.load`.
+
+        Raises
+        ------
+        FormatError
+            The files are damaged, or the config asks for something that is not supported.
+        """
+        call = "MoshiLm.load"
+        for name, value, kinds in (
+            ("the model", folder_file_or_hub_id, (str, os.PathLike)),
+            ("exact", exact, (bool,)),
+            ("cache", cache, (bool, str, os.PathLike)),
+            ("filename", filename or "", (str,)),
+            ("revision", revision or "", (str,)),
+        ):
+            if not isinstance(value, kinds):
+                allowed = " or ".join(kind.__name__ for kind in kinds)
+                raise TypeError(f"{call}: {name} must be {allowed}, got {type(value).__name__}")
+        layout = None if quantize is None else find_layout(call, quantize)
+        if layout and not layout.encodable:
+            raise ValueError(f"{call}: {layout.name} can be loaded and multiplied, but not made")
+        backend = backend_for(call, gpu)
+        stored = open_model(folder_file_or_hub_id, filename, revision)
+        if layout:
+            original, stored = stored, stored.quantized(layout.name)
+            if stored.entries != original.entries and (folder := _cache_folder(cache)):
+                stored = stored.cached(folder, layout.name)
+        return cls._of(stored, backend, exact)
+
+    @classmethod
+    def _of(cls, stored: StoredModel, backend: Backend, exact: bool) -> "MoshiLm":
+        lm = object.__new__(cls)
+        reader = Reader(stored.path, stored.entries, stored.hint, backend, exact)
+        lm._stored, lm._backend = stored, backend
+        lm._weights = Weights(stored.architecture, reader)
+        return lm
+
+    @property
+    def model_type(self) -> str:
+        """One of "moshi", "hibiki" and "stt"."""
+        return self._stored.architecture.model_type
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights, the config and any tokenizer to one safetensors file, atomically."""
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"MoshiLm.save: path must be str or PathLike, got {type(path).__name__}"
+            )
+        target = Path(os.path.expanduser(os.fsdecode(path)))
+        if target.suffix.lower() != ".safetensors":
+            raise ValueError(f"MoshiLm.save: the name must end in .safetensors, got {quoted(path)}")
+        self._stored.save(target)
+
+    def decode_text(self, tokens: ArrayLike) -> str:
+        """The text of some tokens, without padding. Each word brings the space before it.
+
+        The tokenizer is loaded on first use, and needs the `moshi` extra.
+        """
+        start = self._stored.architecture.text_start
+        ids = as_indices("decode_text", "tokens", tokens, start + 1)
+        return b"".join(map(self._spelling, ids.ravel().tolist())).decode(errors="replace")
+
+    def encode_text(self, text: str) -> list[int]:
+        """The tokens of some text, to force one at a time."""
+        if not isinstance(text, str):
+            raise TypeError(f"encode_text: text must be a str, got {type(text).__name__}")
+        return self._tokenizer.encode(text)
+
+    def __repr__(self) -> str:
+        model = self._stored.architecture
+        return (
+            f"<MoshiLm: {model.model_type}, {model.shape.layers} layers of {model.shape.width},"
+            f" {model.streams} audio streams of which it speaks {model.slices}>"
+        )
+
+    def __deepcopy__(self, memo: Any) -> "MoshiLm":
+        return self
+
+    def _spelling(self, token: int) -> bytes:
+        model = self._stored.architecture
+        is_silent = token in (model.text_pad, model.text_eop, model.text_start)
+        return b"" if is_silent else self._tokenizer.spelling(token)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._stored.read_tokenizer())
+
+
+def _cache_folder(cache: bool | str | os.PathLike[str]) -> Path | None:
+    if not isinstance(cache, bool):
+        return Path(os.path.expanduser(cache))
+    home = compile_cache.folder() if cache else None
+    return home / "models" if home else None
