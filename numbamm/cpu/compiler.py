@@ -83,7 +83,10 @@ def _standalone_module(entry: Entry, machine: llvm.TargetMachine) -> llvm.Module
     # Numba's calling convention puts slots for the result and for an exception first.
     values = [*(builder.alloca(ADDRESS) for _ in range(2)), *(item.ir for item in arguments)]
     numba_signature = ir.FunctionType(ir.IntType(32), [value.type for value in values])
-    builder.call(ir.Function(wrapper.module, numba_signature, lowered.fndesc.mangled_name), values)
+    task = ir.Function(wrapper.module, numba_signature, lowered.fndesc.mangled_name)
+    status = builder.call(task, values)
+    with builder.if_then(builder.icmp_signed(">", status, status.type(0))):  # unless optimised away
+        builder.call(ir.Function(wrapper.module, ir.FunctionType(ir.VoidType(), []), "raise"), [])
     builder.ret_void()
 
     module = llvm.parse_assembly(str(wrapper.module))
@@ -110,11 +113,8 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 def _refuse_outside_needs(module: llvm.ModuleRef) -> None:
     called = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
-    raised = [symbol.name for symbol in module.global_variables if "pickle" in symbol.name]
-    if called or raised:
-        raise RuntimeError(
-            f"a kernel must not allocate, raise or call a library: {called + raised}"
-        )
+    if called:
+        raise RuntimeError(f"a kernel must not allocate, raise or call a library: {called}")
 
 
 def _load(code: bytes) -> llvm.ExecutionEngine:
