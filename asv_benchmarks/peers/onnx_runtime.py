@@ -24,7 +24,12 @@ class Matmul:
     """`x @ w.T` for several copies of the weights, as one graph."""
 
     def __init__(
-        self, blocks: NDArray[np.uint8], copies: int, bits: int, x: NDArray[np.float32], threads: int
+        self,
+        blocks: NDArray[np.uint8],
+        copies: int,
+        bits: int,
+        x: NDArray[np.float32],
+        threads: int,
     ) -> None:
         sizes = {"K": x.shape[1], "N": len(blocks), "bits": bits, "block_size": 32}
         nodes, weights, tensors = [], [], _tensors(blocks, bits)

@@ -44,7 +44,7 @@ class Kernel:
         unpack = functools.partial(_unpack, scratch.__metadata__[0], dtypes, numbers)
         self._entry = compiler.Entry(name, task, unpack)
         self._address = compiler.entry_address(self._entry)
-        self._launch = pool.launcher()
+        pool.launcher()  # now, so that no later call compiles anything
 
     def run(self, tasks: int, *arguments: Any) -> None:
         """Run tasks 0 to `tasks - 1`, in any order and on any thread, and wait for them all.
@@ -52,15 +52,26 @@ class Kernel:
         An array must be an ndarray, and is passed as the address of its first element; None
         is a null pointer. Nothing is checked. A single task runs on the calling thread.
         """
-        words, caller = self._pack(self._address, tasks, *arguments[self._arrays :]), pool.caller
-        if caller.recording is None:
-            workers = pool.pool_words() if tasks > 1 else None
-            self._launch(words, (None, workers, caller.scratch) + arguments)  # noqa: RUF005
-        else:
-            caller.recording.append((words, (None, None, None, *arguments)))
+        words = self._pack(self._address, tasks, 0, *arguments[self._arrays :])
+        launch(words, tasks > 1, arguments)
+
+    def job(self, tasks: int, *numbers: float, followed: bool = False) -> bytes:
+        """What `launch` takes. If `followed`, append a later job on the same arrays to it."""
+        length = FIRST_NUMBER + len(numbers)
+        return self._pack(self._address, tasks, length if followed else 0, *numbers)
 
     def assembly(self) -> str:
         return compiler.assembly(self._entry)
+
+
+def launch(job: bytes, threaded: bool, arrays: tuple[Any, ...]) -> None:
+    """Run a job, or add it to the `Program` that this thread is recording."""
+    caller = pool.caller
+    if caller.recording is None:
+        workers = pool.pool_words() if threaded else None
+        pool.launcher()(job, (None, workers, caller.scratch) + arrays)  # noqa: RUF005
+    else:
+        caller.recording.append((job, (None, None, None, *arrays)))
 
 
 def _unpack(

@@ -25,7 +25,7 @@ from .simd.system import atomic_add, atomic_load, atomic_swap, call_address, rel
 
 # A job is two addresses: of its words, and of a Python tuple that holds its arrays.
 WORDS, OBJECTS = range(2)
-ENTRY, TASKS, FIRST_NUMBER = range(3)  # the words
+ENTRY, TASKS, NEXT, FIRST_NUMBER = range(4)  # the words; NEXT leads to a later job's, unless 0
 NONE, POOL, SCRATCH, FIRST_ARRAY = range(4)  # the tuple
 
 # A pool's words. Those that threads contend for have a cache line each.
@@ -54,12 +54,15 @@ def array_in(objects: Value, place: int, dtype: DTypeLike) -> Pointer:
 
 
 @tile
-def _open_job(words: Pointer, objects: Value) -> tuple[Value, Pointer, Value]:
-    """The address of a job, its pool, and the address of the caller's scratch."""
+def _job(words: Pointer, objects: Value) -> Value:
     job = stack(np.intp, 2)
     job[WORDS], job[OBJECTS] = address_of(words), objects
-    scratch = address_of(array_in(objects, SCRATCH, np.uint8))
-    return address_of(job), array_in(objects, POOL, np.int64), scratch
+    return address_of(job)
+
+
+@tile
+def _pool_and_scratch(objects: Value) -> tuple[Pointer, Value]:
+    return array_in(objects, POOL, np.int64), address_of(array_in(objects, SCRATCH, np.uint8))
 
 
 @tile
@@ -71,15 +74,24 @@ _address = tile(address_of)
 
 
 def launch(words: Int64s, objects: int, _scratch: int) -> None:
-    job, pool, scratch = _open_job(words, objects)
-    _run(job, pool, scratch)
+    pool, scratch = _pool_and_scratch(objects)
+    _run_chain(words, objects, pool, scratch)
 
 
 def replay(jobs: Int64s, objects: int, count: int) -> None:
     """Run jobs one after another, with the pool and the scratch of `objects`."""
-    _, pool, scratch = _open_job(jobs, objects)
-    for number in range(count):
-        _run(_address(jobs + 2 * number), pool, scratch)
+    pool, scratch = _pool_and_scratch(objects)
+    for job in range(0, 2 * count, 2):
+        _run_chain(_words_at(jobs[job + WORDS]), jobs[job + OBJECTS], pool, scratch)
+
+
+@inlined
+def _run_chain(words: Int64s, objects: int, pool: Int64s, scratch: int) -> None:
+    while True:
+        _run(_job(words, objects), pool, scratch)
+        if not words[NEXT]:
+            break
+        words += words[NEXT]
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -38,13 +38,14 @@ class QuantizedArray:
     """
 
     __module__ = "numbamm"
-    __slots__ = ("__weakref__", "_first_row", "_packed", "_shape", "_storage")
+    __slots__ = ("__weakref__", "_first_row", "_last_product", "_packed", "_shape", "_storage")
     __array_ufunc__ = None  # or NumPy would dequantize the whole array for `x @ q`
     _is_quantized = True
     _storage: Storage
     _first_row: int
     _shape: tuple[int, ...]
     _packed: PanelRows | None
+    _last_product: tuple[object, Callable[[Any], NDArray[Any]]] | None  # `qmatmul` keeps it
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a QuantizedArray with quantize, load or QuantizedArray.from_blocks")
@@ -55,7 +56,7 @@ class QuantizedArray:
     ) -> "QuantizedArray":
         array = object.__new__(cls)
         array._storage, array._shape, array._first_row = storage, shape, first_row
-        array._packed = None
+        array._packed = array._last_product = None
         return array
 
     @classmethod

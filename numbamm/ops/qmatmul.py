@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..cpu.qmatmul.exact import multiply_exact
-from ..cpu.qmatmul.rounded import multiply_rounded
+from ..cpu.qmatmul.rounded import RoundedProduct
 from ..formats.panels import PANEL_ROWS
 from .arguments import as_float_array, as_real_array, check_out, native, real_number
 from .array import QuantizedArray
@@ -54,6 +54,10 @@ def qmatmul(
     """
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"qmatmul: q must be a QuantizedArray, got {type(q).__name__}")
+    # A model repeats its products, and the checks below take longer than a small one does.
+    plain = out is bias is scale is None and exact is False and type(x) is np.ndarray
+    if plain and (last := q._last_product) and last[0] == (x.shape, x.strides, x.dtype):
+        return last[1](x)
     x = as_float_array("qmatmul", "x", x)
     if len(q._shape) != 2:
         raise ValueError(f"qmatmul: q must have shape (N, K), got {q.shape}; index it first")
@@ -80,8 +84,13 @@ def qmatmul(
         result[...] = 0.0 * factor + (0.0 if bias is None else np.asarray(bias))
     elif result.size:
         weights = q._panel_rows()
-        multiply = multiply_exact if exact or weights.layout.needs_floats else multiply_rounded
-        multiply(x, weights, padded_bias, factor, result)
+        if exact or weights.layout.needs_floats:
+            multiply_exact(x, weights, padded_bias, factor, result)
+        else:
+            product = RoundedProduct(weights, dtype, x.shape, factor)
+            product.fill(x, padded_bias, result)
+            if plain and q._storage.order is None:
+                q._last_product = (x.shape, x.strides, dtype), product
     if out is None or out is result:
         return result
     out[...] = result

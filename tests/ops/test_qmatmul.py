@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -225,3 +227,20 @@ def test_only_a_matrix_multiplies():
             nmm.qmatmul(np.ones(32), wrong)
     with pytest.raises(TypeError, match="dense"):
         nmm.qmatmul(q[0], q[0])
+
+
+def test_a_repeated_call_notices_any_change(rng, set_threads):
+    q, _ = random_array("q4_0", 200, 96, rng)
+    x = rng.standard_normal((96, 96), np.float32)
+    others = x.T, x[::-1], x[:5], x.astype(">f4"), x.astype(np.float64), x.reshape(2, 48, 96), -x
+    calls = [(other, {}) for other in others]
+    calls += [(x, options) for options in ({"scale": 2}, {"bias": np.ones(200)}, {"exact": True})]
+    for threads, (other, options) in zip(itertools.cycle([1, 3]), calls):
+        first = nmm.qmatmul(x, q)
+        set_threads(threads)
+        assert_same_bits(nmm.qmatmul(other, q, **options), nmm.qmatmul(other, q[:], **options))
+        again = nmm.qmatmul(x, q)
+        assert_same_bits(again, first)
+        assert not np.shares_memory(again, first)
+    with pytest.raises(TypeError, match="int32"):
+        nmm.qmatmul(x.view(np.int32), q)

@@ -5,6 +5,7 @@ result's bits don't depend on how the work is shared out.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS, PanelRows
 from .. import pool
 from ..floats import DTYPE_CODES
-from ..kernel import Task, kernel
+from ..kernel import Task, kernel, launch
 from ..simd import Bytes, Doubles, Int64s, Pointer, Value, Var, cases, constant, loop, minimum, tile
 from ..strips import panel_block_bytes
 from .activations import TILE_ROWS, round_rows
@@ -31,41 +32,52 @@ _SMALLEST_TASK = 1 << 19  # products: about ten microseconds
 _ROUNDED_PER_TASK = 1 << 14
 
 
-def multiply_rounded(
-    x: NDArray[Any],
-    weights: PanelRows,
-    bias: NDArray[np.float64] | None,
-    scale: float,
-    out: NDArray[Any],
-) -> None:
-    layout, panels, skipped, width, columns = weights
-    rows = x.size // columns
-    work_bytes, rounding, bands, step, product, tasks, edges, sizes = _plan(
-        layout, x.dtype, rows, skipped, width, columns, pool.thread_count()
-    )
-    work = np.empty(work_bytes, np.uint8)
-    rounding.run(bands, x, work, rows, columns, step)
-    product.run(tasks, panels, work, edges, bias, out, scale, *sizes)
+class RoundedProduct:
+    """The product for any contiguous x of one dtype and shape. Keep it, to repeat it cheaply."""
+
+    __slots__ = ("_dtype", "_edges", "_job", "_panels", "_shape", "_threaded", "_work_bytes")
+
+    def __init__(
+        self, weights: PanelRows, dtype: np.dtype[Any], shape: tuple[int, ...], scale: float = 1.0
+    ) -> None:
+        layout, self._panels, skipped, width, _ = weights
+        self._dtype, self._shape = dtype, (*shape[:-1], width)
+        self._work_bytes, self._edges, self._threaded, rounding, product, tasks, sizes = _plan(
+            layout, dtype, shape, skipped, width, pool.thread_count()
+        )
+        self._job = rounding + product.job(tasks, scale, *sizes)
+
+    def __call__(self, x: NDArray[Any]) -> NDArray[Any]:
+        return self.fill(x, None, np.empty(self._shape, self._dtype))
+
+    def fill(self, x: NDArray[Any], bias: NDArray[Any] | None, out: NDArray[Any]) -> NDArray[Any]:
+        work = np.empty(self._work_bytes, np.uint8)
+        launch(self._job, self._threaded, (x, work, self._panels, self._edges, bias, out))
+        return out
 
 
 @functools.lru_cache(1024)
 def _plan(
     layout: Layout,
     dtype: np.dtype[Any],
-    rows: int,
+    shape: tuple[int, ...],
     skipped: int,
     width: int,
-    columns: int,
     threads: int,
 ) -> tuple[Any, ...]:
     """All that follows from the shapes, which would otherwise cost more than a small product."""
+    rows, columns = math.prod(shape[:-1]), shape[-1]
     blocks, step = layout.blocks_in(columns), -(-_ROUNDED_PER_TASK // columns)
     edges, row_step = _share_out(rows, -(-(skipped + width) // PANEL_ROWS), columns, threads)
-    parts = len(edges) - 1
+    parts, bands = len(edges) - 1, -(-rows // step)
+    tasks = parts * -(-rows // row_step)
     return (
         rows * (8 + blocks * scheme_for(layout).record_size),
-        *(round_rows(layout, dtype), -(-rows // step), step),
-        *(_multiply(layout), parts * -(-rows // row_step), edges),
+        edges,
+        max(bands, tasks) > 1,
+        round_rows(layout, dtype).job(bands, rows, columns, step, followed=True),
+        _multiply(layout),
+        tasks,
         (DTYPE_CODES[dtype], rows, skipped, width, blocks, parts, row_step),
     )
 
@@ -179,8 +191,9 @@ def _multiply(layout: Layout) -> Task:
     def task(
         index: int,
         expanded: Bytes,
-        panels: Bytes,
+        _x: Bytes,
         work: Bytes,
+        panels: Bytes,
         edges: Int64s,
         bias: Doubles,
         out: Bytes,
