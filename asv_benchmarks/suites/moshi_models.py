@@ -101,7 +101,7 @@ def step_bytes(name: str, format: str, positions: int, cache_itemsize: int = 2) 
 def conversation(lm: MoshiLm, full: bool = False, **changes: Any) -> Callable[[], object]:
     """A function that takes the next step, with Kyutai's usual sampling.
 
-    A `full` cache is filled with noise at once, in place of thousands of steps. That is for the CPU.
+    A `full` cache is filled with noise at once, on the CPU, in place of thousands of steps.
     """
     config = GenerateConfig.for_model(lm, **changes)
     state = MoshiGenState(None, LogitsProcessor(0.7, 25, 0), LogitsProcessor(0.8, 250, 1), config)

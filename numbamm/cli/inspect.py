@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import FormatError
-from ..io.checkpoint import Checkpoint, Contents
+from ..io.checkpoint import Checkpoint
 from ..io.entries import Entry, entries_of
 from ..io.files import printable
-from ..io.folder import Source
-from ..io.loading import _locate, _read
-from ..io.safetensors import read_index, read_safetensors
+from ..io.loading import locate, read_stored
 from ..io.saving import as_plain
 from .shared import add_model, print_table
 
@@ -27,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    source, first_file = _locate(arguments.model, arguments.filename, arguments.revision)
-    model = Checkpoint(_as_stored(source, first_file))
+    source, first_file = locate(arguments.model, arguments.filename, arguments.revision)
+    # A maker's layers stay in their pieces, which need no converting and no known dialect.
+    model = Checkpoint(read_stored(source, first_file, source.fetch(first_file)))
     entries = entries_of(model)
     by_format: dict[str, list[Entry]] = {}
     for entry in entries.values():
@@ -53,16 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
     _print_tensors(report["tensors"])
     print()
     _print_totals([*report["formats"].items(), ("total", report["total"])])
-
-
-def _as_stored(source: Source, name: str) -> Contents:
-    """A maker's layers stay in their pieces, which need no converting and no known dialect."""
-    path = source.fetch(name)
-    try:
-        is_index = name.lower().endswith(".json")
-        return read_index(source, name, path) if is_index else read_safetensors(path)
-    except FormatError:  # GGUF, or a file of which `load` can say what is wrong
-        return _read(source, name)
 
 
 def _sizes(entries: Sequence[Entry]) -> dict[str, Any]:

@@ -74,11 +74,18 @@ def load(
     for keyword, value in ("filename", filename), ("revision", revision):
         if not isinstance(value, str | None):
             raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
-    source, name = open_source(path_or_hub_id, revision)
+    return Checkpoint(read_model(*locate(path_or_hub_id, filename, revision)))
+
+
+def locate(
+    where: str | os.PathLike[str], filename: str | None, revision: str | None
+) -> tuple[Source, str]:
+    """Where a model's files are, and which to open first."""
+    source, name = open_source(where, revision)
     if name is not None and filename is not None:
-        given = quoted(os.fsdecode(path_or_hub_id))
+        given = quoted(os.fsdecode(where))
         raise ValueError(f"load: filename is for a folder or a hub id, got the file {given}")
-    return Checkpoint(read_model(source, name or choose(source, filename)))
+    return source, name or choose(source, filename)
 
 
 def open_source(where: str | os.PathLike[str], revision: str | None) -> tuple[Source, str | None]:

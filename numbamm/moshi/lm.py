@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ..cpu import cache as compile_cache
+from ..codegen import cache as compile_cache
 from ..formats.table import find_layout
 from ..io.files import quoted
 from ..ops.backend import Backend, backend_for

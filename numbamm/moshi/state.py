@@ -52,6 +52,7 @@ class MoshiGenState:
         _check_settings("MoshiGenState", max_steps, text_lp, audio_lp)
         self._config, self._delays = config, config._delays()
         self._runner: Runner | None = None
+        self._logits: NDArray[np.float32] | None
         self._start(max_steps, text_lp, audio_lp)
 
     def config(self) -> GenerateConfig:
@@ -173,7 +174,7 @@ class MoshiGenState:
     ) -> None:
         self._max_steps, self._text_lp, self._audio_lp = max_steps, text_lp, audio_lp
         self._text, self._words = array("i"), array("i")
-        self._logits: NDArray[np.float32] | None = None
+        self._logits = None
         # A row is a frame in real time, the model's codes first. Only the latest are read.
         self._frames = [[0] * len(self._delays) for _ in range(max(self._delays, default=0) + 2)]
 

@@ -16,7 +16,7 @@ class Embedding:
 
     def __init__(self, table: NDArray[Any] | QuantizedArray) -> None:
         self._table: NDArray[Any] | PanelRows
-        tokens, self.width = table.shape
+        self.width: int = table.shape[1]
         if not isinstance(table, QuantizedArray):
             self._table = table
             return
@@ -25,7 +25,7 @@ class Embedding:
             raise ValueError("an embedding table can't have reordered columns")
         blocks, spare = divmod(self.width, layout.block_size)
         self._folds = folds = 1 if spare else math.gcd(blocks, PANEL_ROWS)
-        shape = tokens * folds, self.width // folds
+        shape = len(table) * folds, self.width // folds
         data = table._blocks().reshape(shape[0], -1)
         self._table = QuantizedArray._of_blocks("Embedding", layout, data, shape)._panel_rows()
 

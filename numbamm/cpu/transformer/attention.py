@@ -58,10 +58,10 @@ def _plan(dtype: np.dtype[Any], batch: int, shape: tuple[int, ...], threads: int
 
 
 class _Window(NamedTuple):
-    """`count` positions of one head, from slot `first`."""
+    """`length` positions of one head, from slot `first`."""
 
     first: Value
-    count: Value
+    length: Value
     slots: Value
     size: Value
 
@@ -76,7 +76,7 @@ def _score(
     """It goes by whole blocks, so it writes a little before and after each row of scores."""
     lefts, skipped = range(0, BLOCK, LANES), window.first % BLOCK
     streams = min(max(_SUMS // (len(queries) * len(lefts)), 1), _STREAMS)
-    blocks = (skipped + window.count + (BLOCK - 1)) // BLOCK
+    blocks = (skipped + window.length + (BLOCK - 1)) // BLOCK
     run = (blocks + (streams - 1)) // streams
     for lead in loop(run):
         offsets = [minimum(lead + run * n, blocks - 1) * BLOCK - skipped for n in range(streams)]
@@ -120,10 +120,10 @@ def _mix(
     for i in loop(pitch, step=LANES):
         for row in sums:
             (row + i).store(constant(0, np.float32, LANES))
-    run = (window.count + (_STREAMS - 1)) // _STREAMS
+    run = (window.length + (_STREAMS - 1)) // _STREAMS
     for lead in loop(run):
         offsets = [lead + run * n for n in range(_STREAMS)]
-        slots = [window.slot(minimum(offset, window.count - 1)) for offset in offsets]
+        slots = [window.slot(minimum(offset, window.length - 1)) for offset in offsets]
         sources = [values + slot * pitch for slot in slots]
         factors = [[row[offset] for offset in offsets] for row in weights]
         if values.dtype == np.int8:
