@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import numbamm as nmm
 from numbamm.formats.families import NF4_LEVELS
 
-from .timing import print_table, race
+from .timing import multiply_each, print_table, race
 
 SIZE = 4096  # of the square matrices
 ROWS = 1, 8, 256
@@ -142,8 +142,8 @@ def _inputs(rows: int) -> NDArray[np.float32]:
     return np.random.default_rng(0).standard_normal((rows, SIZE), np.float32)
 
 
-def _products(multiply: Callable[[Any, Any], Any], x: Any, weights: list[Any]) -> Callable[[], Any]:
-    return lambda: [multiply(x, w) for w in weights]
+def _products(x: Any, weights: list[Any], exact: bool = False) -> Callable[[], Any]:
+    return functools.partial(multiply_each, x, weights, exact)
 
 
 def _beside_gguf(name: str) -> Iterator[str]:
@@ -159,7 +159,7 @@ def _beside_gguf(name: str) -> Iterator[str]:
     for rows in ROWS:
         count = None if rows <= 8 else 1
         sets = {"ours": ours[:count], "gguf": _quantized(baseline)[:count]}
-        calls = {key: _products(nmm.qmatmul, _inputs(rows), qs) for key, qs in sets.items()}
+        calls = {key: _products(_inputs(rows), qs) for key, qs in sets.items()}
         times = race(calls, seconds=0.05)
         rate = {key: sum(q.nbytes for q in qs) / times[key] for key, qs in sets.items()}
         in_bytes = f" ({rate['ours'] / 1e9:.0f} GB/s)" if rows == 1 else ""
@@ -190,8 +190,8 @@ def _beside_bitsandbytes() -> Iterator[list[str]]:
             str(dtype): functools.partial(layer, torch.from_numpy(x).to(dtype))
             for dtype, layer in layers.items()
         }
-        calls["rounded"] = _products(nmm.qmatmul, x, weights)
-        calls["exact"] = _products(functools.partial(nmm.qmatmul, exact=True), x, weights)
+        calls["rounded"] = _products(x, weights)
+        calls["exact"] = _products(x, weights, exact=True)
         with torch.inference_mode():
             times = race(calls, rounds=2, seconds=0.05)
         mine = [times.pop(key) / len(weights) for key in ("rounded", "exact")]

@@ -1,6 +1,7 @@
 """qmatmul beside the faster of ggml's two layouts, and beside ONNX Runtime."""
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numbamm as nmm
 from numbamm.formats.table import LAYOUTS
 
 from . import ggml, onnx_runtime
-from .timing import memory_read_rate, print_table, race
+from .timing import memory_read_rate, multiply_each, print_table, race
 
 MAIN_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
 ROWS = 1, 8, 64, 256, 512
@@ -45,7 +46,7 @@ def compare(
                     peers[label] = stack.enter_context(contextlib.closing(peer))
             if with_onnx and (bits := onnx_runtime.BITS.get(name)):
                 peers["onnx"] = onnx_runtime.Matmul(blocks, copies, bits, x, threads)
-            products = {"ours": lambda x=x, each=weights: [nmm.qmatmul(x, q) for q in each]}
+            products = {"ours": functools.partial(multiply_each, x, weights)}
             times = race(products | peers, rounds=7 if rows <= 8 else 5)
             for label, peer in peers.items():
                 if not np.linalg.norm(peer.result() - ours) < 0.03 * np.linalg.norm(ours):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -35,6 +36,20 @@ def _first_calls(name: str) -> list[float]:
         return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
 
 
+def _start(*arguments: str) -> Callable[[], object]:
+    return lambda: subprocess.check_output([sys.executable, *arguments])
+
+
+def _warm_start() -> tuple[float, float]:
+    """Whole processes: up to a first product, and up to a cached `@njit` function's result."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "bare.py")  # Numba caches only what is in a file
+        script.write_text("import numba\nnumba.njit(cache=True)(lambda a: a + 1)(1)\n")
+        starts = {"ours": _start("-c", _FIRST_CALL, "q4_k"), "bare": _start(str(script))}
+        times = race(starts, rounds=5)
+    return times["ours"], times["bare"]
+
+
 def _rows() -> Iterator[tuple[str, str]]:
     small, large = (nmm.quantize(np.ones(shape), "q4_k") for shape in [(64, 256), (2048, 2048)])
     row, rows, square = (np.ones(shape, np.float32) for shape in [256, (2, 2048), (200, 200)])
@@ -47,6 +62,8 @@ def _rows() -> Iterator[tuple[str, str]]:
         "calls alternating with NumPy's BLAS, over the two loops apart",
         f"{times['both'] / (times['ours'] + times['blas']):.2f}",
     )
+    warm, bare = _warm_start()
+    yield "a whole process, to its first product; a bare Numba one", f"{warm:.2f} s; {bare:.2f} s"
     for name in MAIN_FORMATS:
         cold, warm = _first_calls(name)
         yield (

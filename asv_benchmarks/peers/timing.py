@@ -4,9 +4,12 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import numpy as np
+from typing import Any
 
-from numbamm import get_num_threads
+import numpy as np
+from numpy.typing import NDArray
+
+from numbamm import QuantizedArray, get_num_threads, qmatmul
 from numbamm.cpu.kernel import Task, kernel
 from numbamm.cpu.simd import Int64s, Pointer, Value, Var, constant, isa, lane_sum, loop, tile
 
@@ -43,6 +46,12 @@ def _wait_for_idle_threads() -> None:
         time.sleep(0.005)
         if time.process_time() - before < 0.001:
             return
+
+
+def multiply_each(x: NDArray[Any], weights: Iterable[QuantizedArray], exact: bool = False) -> None:
+    """Results are dropped, as a model's are: keeping them would time fresh pages."""
+    for q in weights:
+        qmatmul(x, q, exact=exact)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -34,6 +34,14 @@ def folder() -> Path | None:
     return None
 
 
+def is_writable() -> bool:
+    home = folder()
+    if home is None:
+        return False
+    nearest = next(path for path in (home, *home.absolute().parents) if os.path.exists(path))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+
+
 class Cache:
     """One backend's files. `target` is all that decides its code, other than names and sources."""
 

@@ -5,7 +5,7 @@ import pytest
 
 import numbamm as nmm
 from numbamm.cli import main
-from numbamm.cpu import cache
+from numbamm.codegen import cache
 from tests.dialects.makers import FIXTURES
 from tests.processes import run_python
 

@@ -9,8 +9,8 @@ from ...formats.small_floats import e4m3_magnitude
 from ..simd import Value, Var, isa, loop, maximum, minimum, nearest_int, where
 from ..strips import LANES
 from .block import Draft, at
-from .ggml import LARGEST_HALF, LARGEST_WEIGHT, Encoder, half
-from .search import Best, Group, filled, ratio
+from .ggml import LARGEST_WEIGHT, Encoder, half
+from .search import LARGEST_HALF, Best, Group, filled, ratio
 
 _LARGEST_E4M3 = 448
 _LARGEST_ZERO_POINT = 1024  # up to here, a float16 tells neighbouring codes apart
