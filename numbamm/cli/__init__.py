@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from .._version import __version__
 from ..io.files import printable
-from . import bench, info, inspect, quantize
+from . import bench, info, inspect, moshi, quantize
 
-_COMMANDS = {"bench": bench, "info": info, "inspect": inspect, "quantize": quantize}
+_COMMANDS = {"bench": bench, "info": info, "inspect": inspect, "moshi": moshi, "quantize": quantize}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,22 @@
+"""Run Kyutai's speech models on audio files."""
+
+import argparse
+
+from . import codec
+
+_COMMANDS = {"codec": codec}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(dest="moshi_command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        _COMMANDS[arguments.moshi_command].run(arguments)
+    except ImportError as error:  # the extra is missing, and the message says what to install
+        raise OSError(str(error)) from error

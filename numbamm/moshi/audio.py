@@ -1,0 +1,234 @@
+"""Audio files, read and written a block at a time. It needs the `moshi` extra."""
+
+import contextlib
+import importlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._errors import FormatError
+from ..io.atomic import replacing
+from ..io.files import printable, quoted
+from ..ops.arguments import as_float_array, integer
+
+__all__ = ["AudioReader", "writing_audio"]
+
+_LEAST_RATE, _MOST_RATE = 100, 10_000_000
+_BLOCK_VALUES = 1 << 16  # also well below the size at which the Vorbis encoder overflows its stack
+_UNKNOWN_LENGTH = 1 << 48  # libsndfile says so with a huge number
+_OUTPUT_FORMATS = {
+    ".wav": ("WAV", "PCM_16"),
+    ".flac": ("FLAC", "PCM_16"),
+    ".ogg": ("OGG", "VORBIS"),
+    ".opus": ("OGG", "OPUS"),
+    ".mp3": ("MP3", "MPEG_LAYER_III"),
+}
+_MAX_WAV_SAMPLES = (1 << 31) - 64
+
+
+class AudioReader:
+    """An audio file of any rate, channels and sample type: WAV, FLAC, Ogg, MP3 and more.
+
+    Attributes
+    ----------
+    seconds : float or None
+        The length that the file states, if it does.
+
+    Raises
+    ------
+    FormatError
+        The file is empty, is not audio, or (perhaps while it is read) is damaged.
+
+    Examples
+    --------
+    >>> import numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with writing_audio(f"{folder}/quiet.flac", 8000) as write:
+    ...         write(np.zeros(1600))
+    ...     with AudioReader(f"{folder}/quiet.flac") as audio:
+    ...         audio.seconds, [len(block) for block in audio.blocks(24000, 1920)]
+    (0.2, [1920, 1920, 960])
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._soundfile, self._soxr = _extra("soundfile"), _extra("soxr")
+        self._path = _as_path("AudioReader", path)
+        self._file = self._open()
+        try:
+            rate = self._file.samplerate
+            if not _LEAST_RATE <= rate <= _MOST_RATE:
+                raise self._refusal(f"its rate is {rate} Hz, not {_LEAST_RATE} to {_MOST_RATE}")
+            self._next = self._read()
+            if not len(self._next):
+                raise self._refusal("it holds no samples")
+        except BaseException:
+            self.close()
+            raise
+        length = self._file.frames
+        self.seconds: float | None = length / rate if length < _UNKNOWN_LENGTH else None
+
+    def blocks(self, sample_rate: int, size: int) -> Iterator[NDArray[np.float32]]:
+        """The mean of the channels at `sample_rate`, `size` samples at a time but for the last.
+
+        A file is read only once.
+        """
+        rate, size = _rate("blocks", sample_rate), integer("blocks", "size", size)
+        if size < 1:
+            raise ValueError(f"blocks: size must be at least 1, got {size}")
+        pieces, count = [], 0
+        for piece in self._resampled(rate):
+            pieces.append(piece)
+            count += len(piece)
+            if count >= size:
+                joined, whole = np.concatenate(pieces), count - count % size
+                yield from joined[:whole].reshape(-1, size)
+                pieces, count = [joined[whole:]], count - whole
+        if count:
+            yield np.concatenate(pieces)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Any:
+        status = self._path.stat()
+        if not stat.S_ISFIFO(status.st_mode):  # a pipe can be opened only once
+            self._path.open("rb").close()  # libsndfile would say only "System error"
+            if stat.S_ISREG(status.st_mode) and not status.st_size:
+                raise self._refusal("the file is empty")
+        if self._path.suffix.lower() == ".raw":
+            raise self._refusal("raw samples don't state their rate or their type")
+
+        class Sequential(self._soundfile.SoundFile):  # type: ignore[name-defined]
+            def seekable(self) -> bool:
+                """Else it seeks after each read, which damages MP3 and fails in unsized FLAC."""
+                return False
+
+        try:
+            return Sequential(_library_path(self._path))
+        except self._soundfile.LibsndfileError as error:
+            raise self._refusal(
+                f"it is damaged, or not WAV, FLAC, Ogg, MP3 or the like ({error.error_string})"
+            ) from None
+
+    def _read(self) -> NDArray[np.float32]:
+        file = self._file
+        count = min(file.samplerate, _BLOCK_VALUES // file.channels)
+        try:
+            channels = file.read(count, "float32", always_2d=True)
+        except self._soundfile.LibsndfileError as error:
+            raise self._refusal(f"it is damaged or cut short ({error.error_string})") from None
+        if not np.isfinite(channels).all():
+            raise self._refusal("it holds NaN or infinity")
+        mono: NDArray[np.float32] = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
+        return mono
+
+    def _resampled(self, rate: int) -> Iterator[NDArray[np.float32]]:
+        own_rate = self._file.samplerate
+        resampler = None if rate == own_rate else self._soxr.ResampleStream(own_rate, rate, 1)
+        while len(self._next):
+            piece, self._next = self._next, self._read()
+            last = not len(self._next)
+            yield piece if resampler is None else resampler.resample_chunk(piece, last=last)
+
+    def _refusal(self, problem: str) -> FormatError:
+        return FormatError(f"can't read audio from {quoted(self._path)}: {printable(problem)}")
+
+
+@contextlib.contextmanager
+def writing_audio(
+    path: str | os.PathLike[str], sample_rate: int
+) -> Iterator[Callable[[ArrayLike], None]]:
+    """A function that appends mono float samples, clipped to full scale, to a new file.
+
+    The suffix chooses the format: .wav or .flac (16 bits), .ogg (Vorbis), .opus or .mp3. The file
+    appears only if the block succeeds; otherwise any old one is left as it was.
+
+    Examples
+    --------
+    >>> import numpy as np, os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with writing_audio(f"{folder}/tone.wav", 24000) as write:
+    ...         write(np.sin(np.arange(1000) / 10))
+    ...     os.path.getsize(f"{folder}/tone.wav")
+    2044
+    """
+    soundfile, target = _extra("soundfile"), _as_path("writing_audio", path)
+    container, encoding = output_format(target)
+    rate = _rate("writing_audio", sample_rate)
+
+    def write(pcm: ArrayLike) -> None:
+        samples = as_float_array("write", "pcm", pcm)
+        if samples.ndim != 1:
+            raise ValueError(f"write: pcm must be mono, of shape (samples,), got {samples.shape}")
+        if not np.isfinite(samples).all():
+            raise ValueError("write: pcm holds NaN or infinity")
+        if container == "WAV" and file.frames + len(samples) > _MAX_WAV_SAMPLES:
+            raise ValueError(f"{quoted(target)} would pass WAV's limit of 4 GiB; use .flac")
+        for first in range(0, len(samples), _BLOCK_VALUES):
+            file.write(samples[first : first + _BLOCK_VALUES].clip(-1, 1).astype(np.float32))
+
+    with replacing(target) as draft:
+        name = _library_path(Path(draft.name))
+        try:
+            with soundfile.SoundFile(name, "w", rate, 1, encoding, format=container) as file:
+                yield write
+        except soundfile.LibsndfileError as error:
+            _check_room(draft)
+            raise OSError(f"can't write audio to {quoted(target)}: {error.error_string}") from None
+        _check_room(draft)
+
+
+def output_format(path: str | os.PathLike[str]) -> tuple[str, str]:
+    """libsndfile's container and encoding for a file's name."""
+    if (found := _OUTPUT_FORMATS.get(Path(path).suffix.lower())) is None:
+        raise ValueError(
+            f"can't write audio to {quoted(os.fspath(path))}: the name must end in one of"
+            f" {', '.join(_OUTPUT_FORMATS)}"
+        )
+    return found
+
+
+def _check_room(draft: BinaryIO) -> None:
+    """libsndfile hides why a write failed, and while closing even that it did. One more tells."""
+    descriptor = draft.fileno()
+    size = os.lseek(descriptor, 0, os.SEEK_END)
+    os.write(descriptor, b"\0")
+    os.ftruncate(descriptor, size)
+
+
+def _extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:  # the latter where libsndfile itself is missing
+        raise ImportError(
+            f"audio files need {module}: pip install 'numbamm[moshi]' ({printable(error)})"
+        ) from error
+
+
+def _as_path(call: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{call}: expected a path, got {type(path).__name__}")
+    return Path(path).expanduser()
+
+
+def _library_path(path: Path) -> str | bytes:
+    """Absolute, since libsndfile takes "-" for a standard stream, and bytes where names are."""
+    return str(path.absolute()) if os.name == "nt" else bytes(path.absolute())
+
+
+def _rate(call: str, sample_rate: Any) -> int:
+    rate = integer(call, "sample_rate", sample_rate)
+    if not _LEAST_RATE <= rate <= _MOST_RATE:
+        raise ValueError(f"{call}: sample_rate must be {_LEAST_RATE} to {_MOST_RATE}, got {rate}")
+    return rate

@@ -1,0 +1,105 @@
+"""`Mimi`: the codec's weights, and whole clips."""
+
+import os
+
+from numpy.typing import ArrayLike
+
+from ...cpu.transformer.rows import Rows
+from ...ops.arguments import integer
+from .checkpoint import read_network
+from .network import Codes, Network
+from .source import open_mimi
+from .stream import MimiStream
+
+
+class Mimi:
+    """Kyutai's neural audio codec: 80 ms of 24 kHz mono audio to a few codes, and back.
+
+    It holds only weights, so any number of streams and threads can share one. Get it from `load`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from numbamm.moshi.mimi import Mimi
+    >>> mimi = Mimi.load("kyutai/mimi", codebooks=8)
+    >>> codes = mimi.encode(np.sin(np.arange(mimi.sample_rate) / 10) / 4)
+    >>> codes.shape, mimi.decode(codes).shape
+    ((8, 13), (24960,))
+    """
+
+    def __init__(self, network: Network) -> None:
+        if not isinstance(network, Network):
+            raise TypeError("Mimi: get one from Mimi.load(path_or_hub_id)")
+        self._network = network
+
+    @classmethod
+    def load(
+        cls,
+        path_or_hub_id: str | os.PathLike[str] = "kyutai/mimi",
+        codebooks: int = 8,
+        *,
+        filename: str | None = None,
+        revision: str | None = None,
+    ) -> "Mimi":
+        """Read a checkpoint in transformers' layout or in Kyutai's.
+
+        Parameters
+        ----------
+        path_or_hub_id : str or path
+            A file, a folder or a Hugging Face id. That of a Moshi model gives the codec it ships.
+        codebooks : int
+            Codes in a frame: from 1 to as many as the checkpoint has, which is 32 in Kyutai's.
+        filename, revision : str, optional
+            As in `numbamm.load`.
+
+        Raises
+        ------
+        FormatError
+            The checkpoint is damaged, is not Mimi's, or has a setting that isn't supported.
+        """
+        codebooks = integer("Mimi.load", "codebooks", codebooks)
+        if codebooks < 1:
+            raise ValueError(f"Mimi.load: codebooks must be at least 1, got {codebooks}")
+        return cls(read_network(*open_mimi(path_or_hub_id, filename, revision), codebooks))
+
+    @property
+    def sample_rate(self) -> int:
+        """Samples in a second."""
+        return self._network.sample_rate
+
+    @property
+    def frame_size(self) -> int:
+        """Samples in a frame."""
+        return self._network.frame_size
+
+    @property
+    def codebooks(self) -> int:
+        """Codes in a frame."""
+        return self._network.codebooks
+
+    @property
+    def codebook_size(self) -> int:
+        """One more than the largest code."""
+        return self._network.codebook_size
+
+    def encode(self, pcm: ArrayLike) -> Codes:
+        """Mono float samples to int64 codes of shape (codebooks, frames).
+
+        Zeros fill the last frame.
+        """
+        return self.stream()._encode("Mimi.encode", pcm, finish=True)
+
+    def decode(self, codes: ArrayLike) -> Rows:
+        """Codes of shape (codebooks, frames) to float32 samples."""
+        return self.stream()._decode("Mimi.decode", codes, one_frame_allowed=False)
+
+    def stream(self, codebooks: int | None = None) -> MimiStream:
+        """A new stream, with a history of its own. It may use only the first `codebooks`."""
+        most = self.codebooks
+        count = most if codebooks is None else integer("Mimi.stream", "codebooks", codebooks)
+        if not 1 <= count <= most:
+            raise ValueError(f"Mimi.stream: codebooks must be 1 to the {most} loaded, got {count}")
+        return MimiStream(self._network, count)
+
+    def __repr__(self) -> str:
+        return f"<Mimi with {self.codebooks} codebooks>"

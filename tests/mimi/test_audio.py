@@ -1,0 +1,178 @@
+"""Audio files as people have them."""
+
+import os
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+
+import numbamm as nmm
+from numbamm.moshi.audio import AudioReader, writing_audio
+from tests.processes import run_python
+
+from .cases import decibels, speech
+
+SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3"
+posix_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's files")
+
+
+def tone(rate, seconds=1.5):
+    times = np.arange(round(rate * seconds)) / rate
+    return 0.4 * np.sin(2 * np.pi * 440 * times) * np.sin(np.pi * times / seconds)
+
+
+def read(path, rate=24000):
+    with AudioReader(path) as audio:
+        blocks = list(audio.blocks(rate, 1920))
+    assert {len(block) for block in blocks[:-1]} <= {1920}
+    assert blocks[0].dtype == np.float32
+    return np.hstack(blocks)
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "rate", "channels", "least"),
+    [
+        ("a.wav", "PCM_U8", 8000, 1, 25),
+        ("a.wav", "ULAW", 8000, 2, 30),
+        ("a.wav", "PCM_16", 24000, 1, 70),
+        ("a.WAV", "PCM_24", 44100, 2, 80),
+        ("a.wav", "PCM_32", 11026, 3, 80),
+        ("a.wav", "FLOAT", 96000, 6, 80),
+        ("a.wav", "DOUBLE", 192000, 1, 80),
+        ("a.aiff", "PCM_16", 22050, 2, 70),
+        ("é 音.flac", "PCM_24", 48000, 2, 80),
+        ("a.ogg", "VORBIS", 32000, 2, 25),
+        ("a.ogg", "OPUS", 48000, 1, 25),
+        ("a.mp3", "MPEG_LAYER_III", 44100, 2, 25),
+    ],
+)
+def test_any_rate_channels_and_type(tmp_path, name, subtype, rate, channels, least):
+    gains = np.linspace(0.5, 1.5, channels) if channels > 1 else [1]
+    soundfile.write(tmp_path / name, np.outer(tone(rate), gains), rate, subtype)
+    assert decibels(read(tmp_path / name), tone(24000)) > least
+
+
+def test_mp3_has_no_seams(tmp_path):
+    soundfile.write(tmp_path / "a.mp3", speech()[:120000], 24000)
+    assert decibels(read(tmp_path / "a.mp3"), soundfile.read(tmp_path / "a.mp3")[0]) > 100
+
+
+def test_flac_that_does_not_state_its_length(tmp_path):
+    """As an encoder that writes to a pipe leaves it."""
+    soundfile.write(path := tmp_path / "a.flac", speech()[:60000], 24000)
+    data = bytearray(path.read_bytes())
+    data[22:26] = bytes(4)
+    path.write_bytes(data)
+    with AudioReader(path) as audio:
+        assert audio.seconds is None
+    assert np.array_equal(read(path), speech()[:60000])
+
+
+@posix_only
+def test_a_pipe_and_a_name_that_is_not_text(tmp_path):
+    path = tmp_path / os.fsdecode(b"\xff.wav")
+    with writing_audio(path, 24000) as write:
+        write(speech()[:50000])
+    os.mkfifo(pipe := tmp_path / "pipe")
+    feeder = threading.Thread(target=pipe.write_bytes, args=[path.read_bytes()], daemon=True)
+    feeder.start()
+    assert decibels(read(pipe), speech()[:50000]) > 60
+    feeder.join()
+
+
+def cut_flac(path):
+    soundfile.write(path, speech()[:120000], 24000, format="FLAC")
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda path: None, FileNotFoundError, "No such file"),
+        (lambda path: path.mkdir(), OSError, "directory|denied"),
+        (lambda path: path.touch(), nmm.FormatError, "the file is empty"),
+        (lambda path: path.write_text("<html>" * 99), nmm.FormatError, "not WAV, FLAC"),
+        (lambda path: soundfile.write(path, [], 8000), nmm.FormatError, "holds no samples"),
+        (lambda path: soundfile.write(path, [0.0], 1), nmm.FormatError, "its rate is 1 Hz"),
+        (lambda path: soundfile.write(path, [np.nan], 8000, "FLOAT"), nmm.FormatError, "NaN"),
+        (cut_flac, nmm.FormatError, "cut short"),
+    ],
+)
+def test_an_unreadable_file_names_its_cause(tmp_path, make, error, message):
+    make(tmp_path / "a.wav")
+    with pytest.raises(error, match=message) as raised:
+        read(tmp_path / "a.wav")
+    assert "a.wav" in str(raised.value)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_each_output_format(tmp_path, suffix):
+    with writing_audio(tmp_path / f"a{suffix}", 24000) as write:
+        for block in np.split(tone(24000), [0, 1, 5000]):
+            write(block)
+    pcm, rate = soundfile.read(tmp_path / f"a{suffix}")
+    assert rate == 24000
+    assert decibels(pcm, tone(24000)) > 25
+    assert os.listdir(tmp_path) == [f"a{suffix}"]
+
+
+def test_loud_samples_clip(tmp_path):
+    with writing_audio(tmp_path / "a.wav", 24000) as write:
+        write([1e300, 1.0, -3.0])
+    assert soundfile.read(tmp_path / "a.wav", dtype="int16")[0].tolist() == [32767, 32767, -32768]
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "pcm", "error", "message"),
+    [
+        ("a.wav", 24000, [np.inf], ValueError, "NaN or infinity"),
+        ("a.wav", 24000, [[0.0]], ValueError, "mono"),
+        ("a.m4a", 24000, [0.0], ValueError, r"one of \.wav, \.flac"),
+        ("a.opus", 44100, [0.0], OSError, "can't write audio to .*a.opus"),
+    ],
+)
+def test_a_failure_leaves_the_old_file(tmp_path, name, rate, pcm, error, message):
+    (tmp_path / name).write_text("old")
+    with pytest.raises(error, match=message), writing_audio(tmp_path / name, rate) as write:
+        write(pcm)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@posix_only
+def test_running_out_of_room_even_at_the_last_byte(tmp_path):
+    code = f"""
+        import pathlib, resource, numpy as np
+        from numbamm.moshi.audio import writing_audio
+
+        def save(path):
+            with writing_audio(path, 24000) as write:
+                write(np.sin(np.arange(30000) ** 1.2) / 2)
+
+        paths = [pathlib.Path({str(tmp_path)!r}, "a" + suffix) for suffix in {SUFFIXES}]
+        for path in paths:
+            save(path)
+        for path in paths:
+            old = path.read_bytes()
+            for room in len(old) // 2, len(old) - 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (room, -1))
+                try:
+                    save(path)
+                except OSError as error:
+                    print(error.strerror, path.read_bytes() == old)
+    """
+    assert run_python(code) == "File too large True\n" * 10
+    assert len(os.listdir(tmp_path)) == 5
+
+
+def test_a_long_file_takes_little_memory(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros((44100 * 60, 2), np.int16), 44100)
+    tracemalloc.start()
+    try:
+        with AudioReader(tmp_path / "a.wav") as audio:
+            assert sum(map(len, audio.blocks(24000, 1920))) == 24000 * audio.seconds == 24000 * 60
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()
