@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The tests find mpiexec there.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-arm lint peers asv bench-compare
+.PHONY: demo test test-arm test-oldest lint peers asv bench-compare
 
 demo: $(VENV)/installed
 	$(BIN)/numbamm bench
@@ -15,6 +15,12 @@ test: $(VENV)/installed-test
 # NEON under QEMU, which is ten times slower than the host.
 test-arm:
 	NUMBAMM_TEST_EXPECTED_ISA=neon tools/arm-python -m pytest -q $(or $(ARGS),tests/cpu/test_short_form.py)
+
+# The other targets get the newest releases.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/pip install -q -c tools/oldest.txt -e . hypothesis pytest
+	$(VENV)-oldest/bin/pytest -q $(or $(ARGS),tests/cpu/test_short_form.py tests/io tests/formats)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check

@@ -1,28 +1,21 @@
 """No kernel touches memory outside its arrays: each lies against a page that kills on contact."""
 
-import sys
-
-import pytest
-
 from tests.processes import run_python
+from tests.selection.fences import needs_mprotect
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@needs_mprotect
 def test_arrays_between_guard_pages():
     code = """
-        import ctypes, itertools, mmap
+        import itertools, mmap
         import numpy as np, numbamm as nmm
         from numbamm.formats import panels
         from tests.oracle import MAIN_FORMATS
+        from tests.selection.fences import fenced
 
         def guarded(count, at_end):
-            pages = -(-count // mmap.PAGESIZE) + 2
-            raw = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
-            for page in 0, pages - 1:
-                address = ctypes.c_void_p(raw.ctypes.data + page * mmap.PAGESIZE)
-                assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
-            start = len(raw) - mmap.PAGESIZE - count if at_end else mmap.PAGESIZE
-            return raw[start : start + count]
+            room = fenced(np.uint8, -(-(count + 1) // mmap.PAGESIZE) * mmap.PAGESIZE)
+            return room[len(room) - count :] if at_end else room[:count]
 
         def empty(shape, dtype=float):
             count = int(np.prod(shape)) * np.dtype(dtype).itemsize

@@ -1,6 +1,3 @@
-import ctypes
-import mmap
-import os
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import numbamm as nmm
 from numbamm.cpu import compiler
+from tests.selection.fences import fenced, needs_mprotect
 
 FLOATS = [np.float32, np.float64, np.float16, bfloat16]
 MAIN = [*FLOATS, np.int8]
@@ -280,20 +278,15 @@ def test_offsets_beyond_32_bits(tmp_path, rng):
         assert_product(nmm.matmul(left, right, dtype=np.int32), np.array(left), np.array(right))
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@needs_mprotect
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
 def test_nothing_beyond_an_operand_is_read(rng, dtype):
-    room = 64 * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, 3 * room), np.uint8)
-    for start in 0, 2 * room:
-        address, size = ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(room)
-        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
-    fenced = memory[room : 2 * room].view(dtype)
-    fenced[:] = random(rng, len(fenced), dtype)
+    room = fenced(dtype, 1 << 18)
+    room[:] = random(rng, len(room), dtype)
     for _ in range(300):
         m, k, n = rng.choice(LENGTHS[:-1], 3)
         a, b = (
-            (fenced[: rows * columns] if rng.random() < 0.5 else fenced[-rows * columns :]).reshape(
+            (room[: rows * columns] if rng.random() < 0.5 else room[-rows * columns :]).reshape(
                 rows, columns, order=rng.choice(["C", "F"])
             )
             for rows, columns in ((m, k), (k, n))

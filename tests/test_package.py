@@ -1,0 +1,54 @@
+"""What holds for the package as a whole."""
+
+import importlib
+import inspect
+import re
+
+import pytest
+
+from tests.processes import ROOT, run_python
+
+PUBLIC = [
+    (module, name)
+    for module in ("numbamm", "numbamm.nn", "numbamm.io", "numbamm.moshi")
+    for name in importlib.import_module(module).__all__
+]
+
+
+def test_each_public_name_is_in_the_manual():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert not [name for _, name in PUBLIC if not re.search(rf"`{name}\b", page)]
+
+
+def test_each_public_function_and_class_has_an_example():
+    things = {name: getattr(importlib.import_module(module), name) for module, name in PUBLIC}
+    documented = {name: inspect.getdoc(thing) for name, thing in things.items() if callable(thing)}
+    assert not [name for name, text in documented.items() if ">>>" not in (text or "")]
+
+
+def test_importing_loads_no_optional_package():
+    code = """
+        import sys, numbamm, numbamm.moshi, numbamm.cli
+        heavy = "torch cupy numba.cuda mpi4py huggingface_hub soundfile soxr sentencepiece"
+        print([name for name in heavy.split() if name in sys.modules])
+    """
+    assert run_python(code) == "[]\n"
+
+
+@pytest.mark.parametrize("suffix", [".gguf", ".safetensors"])
+def test_nothing_needs_what_windows_and_macos_lack(suffix, tmp_path):
+    code = f"""
+        import mmap, os, sys, numba, numpy as np
+
+        for name in "fork register_at_fork sched_getaffinity pread posix_fadvise getuid".split():
+            vars(os).pop(name, None)
+        for name in [name for name in vars(mmap) if name.startswith(("MADV_", "MAP_", "PROT_"))]:
+            delattr(mmap, name)
+        sys.modules["fcntl"] = sys.modules["resource"] = None
+        import numbamm as nmm, numbamm.moshi, numbamm.cli
+
+        path = {str(tmp_path / "model") + suffix!r}
+        nmm.save(path, {{"w": nmm.quantize(np.ones((999, 1024), np.float32), "q4_0")}})
+        print((np.ones((9, 1024), np.float32) @ nmm.load(path)["w"].T).mean().round())
+    """
+    assert run_python(code) == "1024.0\n"
