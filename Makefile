@@ -35,6 +35,7 @@ peers: $(VENV)/installed-bench $(VENV)/installed-ggml
 asv: $(VENV)/installed-bench
 	$(BIN)/asv machine --yes
 	$(BIN)/asv run $(or $(ARGS),HEAD^!)
+	$(BIN)/asv publish
 
 OLD ?= HEAD^
 NEW ?= HEAD

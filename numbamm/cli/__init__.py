@@ -9,9 +9,16 @@ from typing import NoReturn
 
 from .._version import __version__
 from ..io.files import printable
-from . import bench, info, inspect, moshi, quantize
+from . import bench, info, inspect, moshi, precompile, quantize
 
-_COMMANDS = {"bench": bench, "info": info, "inspect": inspect, "moshi": moshi, "quantize": quantize}
+_COMMANDS = {
+    "bench": bench,
+    "info": info,
+    "inspect": inspect,
+    "moshi": moshi,
+    "precompile": precompile,
+    "quantize": quantize,
+}
 
 
 class _Parser(argparse.ArgumentParser):
