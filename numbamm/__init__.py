@@ -1,18 +1,26 @@
 """Fast, exact arithmetic for quantized models. Only the names in `__all__` are public."""
 
 from . import nn
-from ._errors import FormatError
+from ._errors import FormatError, GpuUnavailableError
 from ._version import __version__
 from .compression.average import average_gradients
 from .compression.compressor import GradientCompressor
 from .compression.config import GradientCompressionConfig
 from .compression.packet import CompressedGradient
 from .formats.table import FORMATS
+from .gpu.config import (
+    GpuConfig,
+    GraphOptimizationLevel,
+    MemoryStrategy,
+    TensorCoresConfig,
+    TensorDataType,
+)
 from .io import load, save
 from .nn import Linear, MatMul, QMatMul, QuantMethod
 from .ops.array import QuantizedArray, dequantize
 from .ops.config import show_config
 from .ops.gather import gather_qmatmul
+from .ops.gpu import Gpu, gpu_available
 from .ops.matmul import matmul
 from .ops.qmatmul import qmatmul
 from .ops.quantize import quantize
@@ -23,18 +31,26 @@ __all__ = [
     "FORMATS",
     "CompressedGradient",
     "FormatError",
+    "Gpu",
+    "GpuConfig",
+    "GpuUnavailableError",
     "GradientCompressionConfig",
     "GradientCompressor",
+    "GraphOptimizationLevel",
     "Linear",
     "MatMul",
+    "MemoryStrategy",
     "QMatMul",
     "QuantMethod",
     "QuantizedArray",
+    "TensorCoresConfig",
+    "TensorDataType",
     "__version__",
     "average_gradients",
     "dequantize",
     "gather_qmatmul",
     "get_num_threads",
+    "gpu_available",
     "load",
     "matmul",
     "nn",

@@ -5,3 +5,9 @@ class FormatError(ValueError):
     """A file or a byte string is damaged, or is in a format that numbamm does not read."""
 
     __module__ = "numbamm"
+
+
+class GpuUnavailableError(RuntimeError):
+    """There is no GPU that numbamm can use, or a package that it needs for one is missing."""
+
+    __module__ = "numbamm"

@@ -3,7 +3,6 @@
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-
 from typing import Any
 
 import numpy as np

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +32,22 @@ class Kernel:
         self.parameters = [
             Parameter(kind.__origin__ is Pointer, np.dtype(kind.__metadata__[0])) for kind in kinds
         ]
+
+    def pack(self, arguments: Sequence[Any]) -> tuple[np.generic, ...]:
+        """The arguments as NumPy scalars of the parameters' dtypes, which CuPy passes on."""
+        packed = []
+        for (is_pointer, dtype), value in zip(self.parameters, arguments, strict=True):
+            if is_pointer:
+                packed.append(np.int64(0 if value is None else getattr(value, "address", value)))
+            elif dtype.kind == "f":
+                with np.errstate(over="ignore"):
+                    packed.append(dtype.type(value))
+            else:
+                try:
+                    packed.append(dtype.type(int(value)))
+                except OverflowError:
+                    raise ValueError(f"a size of {value} is too large for {self}") from None
+        return tuple(packed)
 
     def __repr__(self) -> str:
         return self.name

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ..gpu.device import is_device_array
 from .dlpack import from_dlpack
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -24,6 +25,8 @@ def as_array(call: str, name: str, value: Any) -> NDArray[Any]:
         raise TypeError(
             f"{call}: {name} is a masked array, whose mask would be lost; fill it first"
         )
+    if is_device_array(value):
+        raise TypeError(f"{call}: {name} must be a host array, got one on the GPU; call its get()")
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return from_dlpack(call, name, value)
     try:

@@ -9,13 +9,14 @@ from .._version import __version__
 from ..codegen import cache
 from ..cpu.simd import isa
 from ..cpu.target import CPU_NAME
+from .gpu import describe_gpus
 from .threads import get_num_threads
 
 _PACKAGES = "numba", "llvmlite", "numpy", "ml_dtypes"
 
 
 def show_config() -> None:
-    """Print the versions, the instruction set in use, the threads and the kernel cache.
+    """Print the versions, the instruction set in use, the threads, the kernel cache and GPUs.
 
     Examples
     --------
@@ -31,7 +32,7 @@ def show_config() -> None:
         "instruction set": f"{isa.name} (compiling for {CPU_NAME})",
         "threads": get_num_threads(),
         "kernel cache": _describe_cache(cache.folder()),
-        "gpu": "not supported",
+        "gpu": describe_gpus(),
     }
     for name, value in lines.items():
         print(f"{name:<17}{value}")

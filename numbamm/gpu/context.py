@@ -1,0 +1,168 @@
+"""All that kernels' drivers need of a GPU: memory, transfers and launches, under one config."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .config import GpuConfig, GraphOptimizationLevel, MemoryStrategy
+from .device import Stream, open_device
+from .kernel import Kernel
+from .pool import Pool
+from .tensor import Tensor
+from .transfers import Direct, Staged
+
+_LARGEST_GRID = (1 << 31) - 1, 65535, 65535
+
+
+class _Work(NamedTuple):
+    """Something to put on the current stream, and the tensors that it touches."""
+
+    enqueue: Callable[[], None]
+    touches: Sequence[Any]
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.exits: list[ExitStack] = []
+        self.recording: list[_Work] | None = None
+
+
+class Context:
+    """Its methods are for use inside `with context`, which selects the device and the stream."""
+
+    def __init__(self, config: GpuConfig, *, borrows_stream: bool = False) -> None:
+        self.config, self.device = config, open_device(config.device_id)
+        self.fuses = config.graph_optimization >= GraphOptimizationLevel.BASIC
+        self._thread = _ThreadState()
+        with self.device.selected():
+            has_streams = config.enable_async and not borrows_stream
+            self._stream = self.device.new_stream(isolated=False) if has_streams else None
+            self.copy_stream = self.device.new_stream(isolated=True) if has_streams else None
+            is_pinned = config.memory_strategy is MemoryStrategy.PINNED
+            self._transfers = Staged(self.device) if is_pinned else Direct(self.device)
+            with self._stream or ExitStack():  # a pool's free blocks belong to a stream
+                self.pool = Pool(self.device, config)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as exits:
+            exits.enter_context(self.device.selected())
+            outer = self.device.current_stream()
+            if self._stream and not self._thread.exits:
+                if outer.ptr:  # CUDA itself keeps order with the default stream
+                    self.follow(self._stream, outer)
+                    exits.callback(self.follow, outer, self._stream)
+                exits.enter_context(self._stream)
+            exits.callback(self.pool.after_call)
+            if not self.config.enable_async:
+                exits.callback(outer.synchronize)
+            self._thread.exits.append(exits.pop_all())
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._thread.exits.pop().close()
+
+    @property
+    def is_recording(self) -> bool:
+        return self._thread.recording is not None
+
+    def follow(self, stream: Stream, leader: Stream) -> None:
+        """Have a stream's later work wait for all that another now holds."""
+        stream.wait_event(self.device.mark(leader))
+
+    def free_bytes(self) -> int:
+        return self.pool.free_bytes()
+
+    def empty(self, shape: Sequence[int] | int, dtype: DTypeLike) -> Tensor:
+        shape, dtype = [shape] if isinstance(shape, int) else shape, np.dtype(dtype)
+        memory = self.pool.allocate(math.prod(shape) * dtype.itemsize)
+        return Tensor(memory, memory.ptr, dtype, shape)
+
+    def zeros(self, shape: Sequence[int] | int, dtype: DTypeLike) -> Tensor:
+        tensor = self.empty(shape, dtype)
+        self.clear(tensor)
+        return tensor
+
+    def clear(self, tensor: Tensor) -> None:
+        assert tensor.is_contiguous
+        if tensor.size:
+            self._do(functools.partial(self.device.clear, tensor.address, tensor.nbytes), [tensor])
+
+    def copy_bytes(self, source: Tensor, out: Tensor) -> None:
+        work = functools.partial(self.device.copy, out.address, source.address, out.nbytes)
+        self._do(work, [source, out])
+
+    def tensor(self, array: NDArray[Any] | Tensor) -> Tensor:
+        """A tensor as it is, or a contiguous copy of a host array."""
+        if isinstance(array, Tensor):
+            return array
+        tensor = self.empty(array.shape, array.dtype.newbyteorder("="))
+        self.write(tensor, array)
+        return tensor
+
+    def write(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        """Fill a contiguous tensor. This is done at once, and is no part of any recording."""
+        assert tensor.is_contiguous
+        assert tensor.size == array.size
+        if tensor.size:
+            data = np.ascontiguousarray(array, tensor.dtype)
+            self._transfers.upload(tensor.address, data.reshape(-1).view(np.uint8))
+
+    def read(self, tensor: Tensor, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """A contiguous tensor's values, once all earlier work is done."""
+        assert tensor.is_contiguous
+        if self.is_recording:
+            raise ValueError("a recorded step can't give a result to the host: use device arrays")
+        fits = out is not None and out.flags.c_contiguous and out.dtype == tensor.dtype
+        array = out if out is not None and fits else np.empty(tensor.shape, tensor.dtype)
+        if tensor.size:
+            self._transfers.download(np.asarray(array).reshape(-1).view(np.uint8), tensor.address)
+        if out is not None and not fits:
+            np.copyto(out, array, casting="unsafe")
+        return array if out is None else out
+
+    def launch(self, kernel: Kernel, grid: Sequence[int] | int, *arguments: Any) -> None:
+        """A pointer is a tensor, an address or None. CuPy checks nothing, so this does."""
+        blocks = (*grid, 1, 1)[:3] if isinstance(grid, Sequence) else (grid, 1, 1)
+        if 0 in blocks:
+            return
+        if any(count > most for count, most in zip(blocks, _LARGEST_GRID, strict=True)):
+            raise ValueError(
+                f"the arrays are too large for {kernel}: it would need {blocks} blocks"
+            )
+        function, threads = self.device.function(kernel), (kernel.program.threads,)
+        self._do(functools.partial(function, blocks, threads, kernel.pack(arguments)), arguments)
+
+    def record(self, step: Callable[[], object]) -> Callable[[], None]:
+        """List what `step` would have the device do, and give a function that does it."""
+        outer, works = self._thread.recording, list[_Work]()
+        with self:
+            self._thread.recording = works
+            try:
+                step()
+            finally:
+                self._thread.recording = outer
+
+            def one_by_one() -> None:
+                for work in works:
+                    work.enqueue()
+
+            as_graph = self.config.graph_optimization >= GraphOptimizationLevel.EXTENDED
+            at_once = self.device.capture(one_by_one) if as_graph and works else one_by_one
+
+        def replay() -> None:
+            with self:
+                self._do(one_by_one if self.is_recording else at_once, works)
+
+        return replay
+
+    def _do(self, enqueue: Callable[[], None], touches: Sequence[Any]) -> None:
+        if self._thread.recording is None:
+            enqueue()
+        else:
+            self._thread.recording.append(_Work(enqueue, touches))

@@ -1,0 +1,89 @@
+"""Copies between tensors of any strides and real dtypes."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .context import Context
+from .kernel import Program, kernel
+from .simt import FLOAT16, Int64, Pointer, Value, block_index, thread_index, when
+from .tensor import Axis, Tensor, merged_axes, with_axes
+
+ALIGNMENT = 16  # of the widest load
+_THREADS, _EACH = 256, 4
+_AXES, _MOST_ELEMENTS = 3, 1 << 30  # of one launch
+_UInt32 = Annotated[Value, np.uint32]
+
+
+def contiguous(context: Context, tensor: Tensor, dtype: DTypeLike | None = None) -> Tensor:
+    """The tensor, or a copy if it isn't contiguous, aligned and of this dtype."""
+    dtype = tensor.dtype if dtype is None else np.dtype(dtype)
+    if tensor.is_contiguous and tensor.dtype == dtype and not tensor.address % ALIGNMENT:
+        return tensor
+    out = context.empty(tensor.shape, dtype)
+    copy(context, tensor, out)
+    return out
+
+
+def copy(context: Context, source: Tensor, out: Tensor) -> None:
+    """Convert as C does. The tensors have one shape, and don't overlap."""
+    if not out.size:
+        return
+    if source.dtype == out.dtype:
+        if source.is_contiguous and out.is_contiguous:
+            return context.copy_bytes(source, out)
+        source, out = (tensor.view(f"u{out.dtype.itemsize}") for tensor in (source, out))
+    order = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))
+    pair = source.transpose(order), out.transpose(order)
+    axes = merged_axes(pair, out.ndim)
+    source, out = with_axes(pair, out.ndim, [Axis(1, (0, 0))] * (_AXES - len(axes)) + axes)
+    if len(axes) > _AXES or out.size > _MOST_ELEMENTS:
+        lengths = [(length, axis) for axis, length in enumerate(out.shape)]
+        length, axis = min(lengths) if len(axes) > _AXES else max(lengths)
+        for part in slice(length // 2), slice(length // 2, None):
+            key = (*[slice(None)] * axis, part)
+            copy(context, source[key], out[key])
+        return
+    layout = out.size, *out.shape[1:], *source.steps, *out.steps
+    blocks = -(-out.size // (_THREADS * _EACH))
+    context.launch(_copy(source.dtype, out.dtype), blocks, source, out, *layout)
+
+
+def in_memory(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that kernels load and store: a bool is a byte."""
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype
+
+
+@kernel({(np.dtype(np.float32), FLOAT16): "F2F", (np.dtype(np.uint8), np.dtype(np.uint8)): ""})
+def _copy(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
+    source_dtype, out_dtype = in_memory(old), in_memory(new)
+
+    def body(
+        source: Annotated[Pointer, source_dtype],
+        out: Annotated[Pointer, out_dtype],
+        size: _UInt32,
+        rows: _UInt32,
+        columns: _UInt32,
+        source_page: Int64,
+        source_row: Int64,
+        source_column: Int64,
+        out_page: Int64,
+        out_row: Int64,
+        out_column: Int64,
+    ) -> None:
+        first = (block_index() * (_THREADS * _EACH) + thread_index()).to(np.uint32)
+        moves = []
+        for index in (first + turn * _THREADS for turn in range(_EACH)):
+            line = index // columns
+            page, row, column = (
+                i.to(np.int64) for i in (line // rows, line % rows, index % columns)
+            )
+            element = source + page * source_page + row * source_row + column * source_column
+            place = out + page * out_page + row * out_row + column * out_column
+            moves.append((index < size, place, element.load_if(index < size)))
+        for is_inside, place, value in moves:
+            with when(is_inside):
+                place.store(value != 0 if new.kind == "b" else value)
+
+    return Program(body, _THREADS)

@@ -1,0 +1,65 @@
+"""A `Gpu`'s own memory: a CuPy pool, with a cap and a strategy."""
+
+from typing import Any, NamedTuple
+
+from .config import GpuConfig, MemoryStrategy
+from .device import Device
+
+_UNIT = 512  # CuPy rounds each block up to this
+
+
+class MemoryStats(NamedTuple):
+    """The bytes in a `Gpu`'s pool."""
+
+    used: int  #: by arrays that are alive
+    reserved: int  #: taken from the device, whether used or kept for reuse
+    peak: int  #: the most that has been used at once
+    limit: int | None
+
+
+class Pool:
+    def __init__(self, device: Device, config: GpuConfig) -> None:
+        self._device, self._limit, self._peak = device, config.memory_pool_size, 0
+        self._is_managed = config.memory_strategy is MemoryStrategy.UNIFIED
+        reserves = config.memory_strategy is MemoryStrategy.PRE_ALLOCATED
+        self._keeps_blocks = config.enable_memory_optimization or reserves
+        self._pool = device.new_pool(managed=self._is_managed)
+        if self._is_managed:  # more managed memory than the device has can hang it
+            free = max(device.free_bytes(), 1)
+            self._limit = min(self._limit or free, free)
+        if self._limit:
+            self._pool.set_limit(size=self._limit)
+            if reserves:
+                self.allocate(self._limit // _UNIT * _UNIT)  # freed at once, into the pool
+                self._peak = 0
+
+    def allocate(self, count: int) -> Any:
+        """At its limit, CuPy frees the blocks that it has kept before it gives up."""
+        if self._is_managed and count > self._pool.free_bytes() and count > self.free_bytes():
+            raise self._exhausted(count)
+        try:
+            memory = self._pool.malloc(count)
+        except (MemoryError, OverflowError):
+            raise self._exhausted(count) from None
+        self._peak = max(self._peak, self._pool.used_bytes())
+        return memory
+
+    def free_bytes(self) -> int:
+        room: int = self._device.free_bytes() + self._pool.free_bytes()
+        return min(room, self._limit - self._pool.used_bytes()) if self._limit else room
+
+    def after_call(self) -> None:
+        if not self._keeps_blocks:
+            self._pool.free_all_blocks()
+
+    def stats(self) -> MemoryStats:
+        return MemoryStats(
+            self._pool.used_bytes(), self._pool.total_bytes(), self._peak, self._limit
+        )
+
+    def _exhausted(self, count: int) -> MemoryError:
+        cap = f"its cap is {self._limit:,}" if self._limit else "it has no cap"
+        return MemoryError(
+            f"the GPU needs {count:,} more bytes, but its pool has {self._pool.used_bytes():,} in"
+            f" use and {cap}; the device has {self._device.free_bytes():,} free"
+        )
