@@ -34,18 +34,19 @@ class Ptx(NamedTuple):
 @functools.cache
 def to_ptx(kernel: Kernel, capability: Capability) -> Ptx:
     capability = min(capability, _NEWEST_PTX)
-    text = _cached(f"{kernel} {capability} ptx", lambda: _compile(kernel, capability)).decode()
+    text = cached(f"{kernel} {capability} ptx", lambda: _compile(kernel, capability)).decode()
     (entry,) = re.findall(r"\.entry (\w+)", text)
     return Ptx(text, entry, int(text.rpartition(" ")[2]))
 
 
 def to_cubin(kernel: Kernel, capability: Capability) -> bytes:
-    return _cached(
+    return cached(
         f"{kernel} {capability} cubin", lambda: _link(to_ptx(kernel, capability), capability)
     )
 
 
-def _cached(name: str, make: Callable[[], bytes]) -> bytes:
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, from the disk if this version of the kernels has asked before."""
     with global_compiler_lock:
         key = f"{name} {_tool_versions()}"
         if (code := _cache.read(key)) is None:

@@ -1,21 +1,27 @@
 """The dense matrix product: NumPy's rules for shapes and dtypes, then a cached plan."""
 
 import functools
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..cpu import dense, pool
+from . import placement
 from .arguments import BFLOAT16, FLOAT_DTYPES, as_array, check_out, native, real_number
 from .array import QuantizedArray, Transposed
+from .gpu_matmul import matmul_on_gpu
+from .matmul_rules import (
+    ArrayLayout,
+    batch_shape,
+    check_cast,
+    may_overlap_itself,
+    product_dtype,
+    refuse_scale,
+)
 from .qmatmul import qmatmul
 
 _DType: TypeAlias = np.dtype[Any]
-_Layout: TypeAlias = tuple[_DType, tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
-
-# By type, since ml_dtypes' small floats borrow the kinds and the characters of NumPy's own.
-_ELEMENT_TYPES = {BFLOAT16.type, *(np.dtype(char).type for char in "?bBhHiIlLqQefdgFDGO")}
 
 
 class _Plan(NamedTuple):
@@ -37,7 +43,8 @@ def matmul(
     """`scale * (a @ b)`, by the rules of `numpy.matmul`, and fast in every real dtype.
 
     float16 and bfloat16 are summed in float32 and rounded once. Integers are exact, and wrap as
-    in NumPy. Operands are read where they lie, whatever their strides and byte order.
+    in NumPy. Operands are read where they lie, whatever their strides and byte order. CuPy
+    arrays, and any call inside `with Gpu()`, run on the GPU.
 
     Parameters
     ----------
@@ -74,14 +81,18 @@ def matmul(
         dtype = _as_dtype(dtype)
     if scale is not None:
         scale = real_number("matmul", "scale", scale)
-    if type(a) is not np.ndarray:
-        a = as_array("matmul", "a", a)
-    if type(b) is not np.ndarray:
+    are_plain = type(a) is type(b) is np.ndarray and (out is None or type(out) is np.ndarray)
+    if placement.blocks or not are_plain:
         if isinstance(b, Transposed):
             return _times_quantized(a, b.T, out, dtype, scale)
         if isinstance(b, QuantizedArray):
             raise TypeError("matmul: a QuantizedArray q has shape (N, K); write matmul(x, q.T)")
-        b = as_array("matmul", "b", b)
+        if context := placement.context_for("matmul", a, b, out):
+            return matmul_on_gpu(context, a, b, out, dtype, scale)
+        a, b = as_array("matmul", "a", a), as_array("matmul", "b", b)
+    if TYPE_CHECKING:
+        assert isinstance(a, np.ndarray)
+        assert isinstance(b, np.ndarray)
 
     shape, result_dtype, takes_scale, product = _plan(
         (a.dtype, a.shape, a.strides),
@@ -91,9 +102,7 @@ def matmul(
         pool.thread_count(),
     )
     if scale is not None and not takes_scale:
-        raise TypeError(
-            f"matmul: scale needs a float result, got {result_dtype}; pass dtype=np.float32"
-        )
+        refuse_scale(result_dtype)
     if out is None:
         result = np.empty(shape, result_dtype)
         if product is None:
@@ -110,13 +119,14 @@ def matmul(
 
 
 def _times_quantized(
-    x: NDArray[Any], q: QuantizedArray, out: Any, dtype: _DType | None, scale: float | None
+    a: Any, q: QuantizedArray, out: Any, dtype: _DType | None, scale: float | None
 ) -> Any:
+    x: Any = placement.operand("matmul", "a", a)
     if dtype is not None:
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"matmul: with q.T, dtype must be a float dtype, got {dtype}")
-        _check_cast("a", x.dtype, dtype)
-        x = x.astype(dtype, copy=False)
+        check_cast("a", x.dtype, dtype)
+        x = placement.converted("matmul", x, dtype)
     return qmatmul(x, q, out, scale=scale)
 
 
@@ -131,21 +141,21 @@ def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | 
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(a: _Layout, b: _Layout, out: _Layout | None, dtype: _DType | None, threads: int) -> _Plan:
+def _plan(
+    a: ArrayLayout, b: ArrayLayout, out: ArrayLayout | None, dtype: _DType | None, threads: int
+) -> _Plan:
     """All that follows from the layouts. Small products would take longer to plan than to run."""
     (a_dtype, a_shape, _), (b_dtype, b_shape, _) = a, b
     result, has_kernel = _arithmetic(a_dtype, b_dtype, dtype)
-    batch = _batch_shape(a_shape, b_shape)
+    batch = batch_shape(a_shape, b_shape)
     rows, columns = a_shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
     shape = *batch, *rows, *columns
     if out is None:
         out = result, shape, _contiguous_strides(shape, result.itemsize)
     else:
         if out[0] != result:
-            _check_cast("the result", result, out[0])
-        has_kernel &= (
-            out[1] == shape and dense.is_supported(out[0]) and not _may_overlap_itself(out)
-        )
+            check_cast("the result", result, out[0])
+        has_kernel &= out[1] == shape and dense.is_supported(out[0]) and not may_overlap_itself(out)
 
     product = None
     if has_kernel and 0 not in shape:
@@ -159,24 +169,7 @@ def _plan(a: _Layout, b: _Layout, out: _Layout | None, dtype: _DType | None, thr
     return _Plan(shape, result, result.kind not in "biu", product)
 
 
-def _batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    if not (a and b):
-        raise ValueError(f"matmul: a and b need at least one axis, got shapes {a} and {b}")
-    if a[-1] != (depth := b[-2:][0]):
-        raise ValueError(
-            f"matmul: shapes {a} and {b} don't match: a's rows have {a[-1]} elements "
-            f"and b's columns {depth}"
-        )
-    if len(b) <= 2 or a[:-2] == b[:-2]:
-        return a[:-2]
-    axes = max(len(a), len(b)) - 2
-    pairs = list(zip(*((1,) * (axes - len(s[:-2])) + s[:-2] for s in (a, b)), strict=True))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        raise ValueError(f"matmul: the leading axes of shapes {a} and {b} don't broadcast")
-    return tuple(y if x == 1 else x for x, y in pairs)
-
-
-def _view(layout: _Layout, batch_axes: int, *, has_rows: bool, has_columns: bool) -> dense.View:
+def _view(layout: ArrayLayout, batch_axes: int, *, has_rows: bool, has_columns: bool) -> dense.View:
     dtype, shape, given = layout
     strides = [given[axis] if length > 1 else 0 for axis, length in enumerate(shape)]
     column_stride = strides.pop() if has_columns else 0
@@ -193,16 +186,6 @@ def _contiguous_strides(shape: tuple[int, ...], stride: int) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def _may_overlap_itself(layout: _Layout) -> bool:
-    dtype, shape, strides = layout
-    extent = dtype.itemsize
-    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
-        if length > 1 and stride < extent:
-            return True
-        extent += stride * (length - 1)
-    return False
-
-
 def _as_dtype(dtype: Any) -> _DType:
     try:
         chosen: _DType = np.dtype(dtype)
@@ -214,33 +197,5 @@ def _as_dtype(dtype: Any) -> _DType:
 @functools.lru_cache(maxsize=1024)
 def _arithmetic(a: _DType, b: _DType, asked: _DType | None) -> tuple[_DType, bool]:
     """The result's dtype, and whether kernels compute it."""
-    result = _result_dtype(a, b, asked)
+    result = product_dtype(a, b, asked)
     return result, result.kind != "b" and all(map(dense.is_supported, (a, b, result)))
-
-
-def _result_dtype(a: _DType, b: _DType, asked: _DType | None) -> _DType:
-    a, b = native(a), native(b)
-    for name, dtype in ("a", a), ("b", b), ("dtype", asked):
-        if dtype is not None and dtype.type not in _ELEMENT_TYPES:
-            raise TypeError(
-                f"matmul: {name} must be bool, integer, float, bfloat16 or complex, got {dtype}"
-            )
-    if asked is not None:
-        _check_cast("a", a, asked)
-        _check_cast("b", b, asked)
-        return asked
-    if BFLOAT16 in (a, b):
-        other = b if a == BFLOAT16 else a
-        fits = other == BFLOAT16 or other.itemsize == 1
-        return BFLOAT16 if fits else np.promote_types(other, np.float32)
-    return np.promote_types(a, b)
-
-
-def _check_cast(name: str, source: _DType, target: _DType) -> None:
-    """NumPy's `same_kind` rule, with bfloat16 as one more float."""
-    old, new = (np.float32 if native(dtype) == BFLOAT16 else dtype for dtype in (source, target))
-    if not np.can_cast(old, new, casting="same_kind"):
-        raise TypeError(
-            f"matmul: can't cast {name} from {source} to {target}; "
-            "only casts within a kind, or to a wider kind, are made"
-        )

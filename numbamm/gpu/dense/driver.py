@@ -1,0 +1,143 @@
+"""From tensors to launches."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..config import TensorDataType
+from ..context import Context
+from ..copying import contiguous
+from ..simt import BFLOAT16, FLOAT16
+from ..tensor import Axis, Tensor, merged_axes, with_axes
+from . import vectors
+from .choice import FEW_ROWS, Method, best, options
+from .narrowing import narrowed
+from .tile import Types
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_NARROWABLE = {_FLOAT32, FLOAT16, BFLOAT16}
+_PART_UNIT = 128  # parts of the depth start at multiples of this, which keeps loads aligned
+_LONGEST = (1 << 31) - (1 << 12)  # kernels count in int32, and look a few stages ahead
+
+
+class _Epilogue(NamedTuple):
+    scale: float = 1.0
+    bias: Tensor | None = None
+    row_scales: Tensor | None = None
+    column_scales: Tensor | None = None
+
+
+def multiply(
+    context: Context,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    *,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    exact: bool = False,
+) -> None:
+    """`out = scale * (a @ b) + bias`, for stacks of matrices that broadcast to `out`'s.
+
+    Any real dtypes and strides will do, but `out` overlaps nothing. Unless `exact`, float32 is
+    narrowed if the config says so.
+    """
+    if not out.size:
+        return
+    if max(*out.shape[-2:], a.shape[-1]) > _LONGEST:
+        raise ValueError(f"matmul: on the GPU, a side has at most {_LONGEST} elements")
+    a, b = (lines.broadcast_to((*out.shape[:-2], *lines.shape[-2:])) for lines in (a, b.mT))
+    if bias is None and out.shape[-1] < min(out.shape[-2], FEW_ROWS + 1):
+        a, b, out = b, a, out.mT
+    axes = merged_axes((a, b, out), out.ndim - 2)
+    padding = [Axis(1, (0, 0, 0))] * (2 - len(axes))
+    a, b, out = with_axes((a, b, out), out.ndim - 2, padding + axes)
+    epilogue = _Epilogue(scale, _with_unit_step(context, bias))
+
+    dtypes = {a.dtype, b.dtype}
+    narrows = _FLOAT32 in dtypes and dtypes | {out.dtype} <= _NARROWABLE and a.shape[-1]
+    if narrows and context.config.use_half_precision and not exact:
+        half = FLOAT16 if context.config.tensor_cores.data_type is TensorDataType.FP16 else BFLOAT16
+        for index in np.ndindex(out.shape[:-2]):
+            (left, rows), (right, columns) = (narrowed(context, x[index], half) for x in (a, b))
+            scaled = epilogue._replace(row_scales=rows, column_scales=columns)
+            _multiply(context, *(x[None, None] for x in (left, right, out[index])), scaled)
+    else:
+        for index in np.ndindex(out.shape[:-4]):
+            _multiply(context, a[index], b[index], out[index], epilogue)
+
+
+def finish(context: Context, sums: Tensor, out: Tensor, scale: float, bias: Tensor | None) -> None:
+    """`out = scale * sums + bias`, for matrices."""
+    if out.size:
+        parts = contiguous(context, sums)[None, None, None]
+        _add_parts(
+            context, parts, out[None, None], _Epilogue(scale, _with_unit_step(context, bias))
+        )
+
+
+def _multiply(context: Context, a: Tensor, b: Tensor, out: Tensor, epilogue: _Epilogue) -> None:
+    """For lines in stacks of two axes."""
+    types, depth = _types(a.dtype, b.dtype, out, epilogue), a.shape[-1]
+    a, b, methods = options(context, types, a, b)
+
+    def run(method: Method) -> None:
+        room = method.crowd * context.device.multiprocessors // method.tiles(out)
+        parts = max(1, min(room, depth // method.least_depth))
+        if parts == 1 and (context.fuses or epilogue == _Epilogue()):
+            return _launch(context, method, types, a, b, out[None], epilogue, depth)
+        part_depth = max(1, -(-depth // (parts * _PART_UNIT))) * _PART_UNIT
+        sums = context.empty((max(1, -(-depth // part_depth)), *out.shape), types.sums)
+        plain = Types(a.dtype, b.dtype, *[types.sums] * 3)
+        _launch(context, method, plain, a, b, sums, _Epilogue(), part_depth)
+        _add_parts(context, sums, out, epilogue)
+
+    run(best(context, methods, types, out, depth, run))
+
+
+def _add_parts(context: Context, sums: Tensor, out: Tensor, epilogue: _Epilogue) -> None:
+    method = Method(vectors.add_parts, 1, vectors.FINISH_COLUMNS, 1, 1)
+    rows = sums[..., 0].transpose((1, 2, 3, 0))
+    types = _types(sums.dtype, sums.dtype, out, epilogue)._replace(sums=sums.dtype)
+    _launch(context, method, types, rows, rows, out[None], epilogue, len(sums))
+
+
+def _launch(
+    context: Context,
+    method: Method,
+    types: Types,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    epilogue: _Epilogue,
+    part_depth: int,
+) -> None:
+    """`out` has a first axis for the parts of the depth."""
+    parts, _, inner_matrices, rows, columns = out.shape
+    scale, *terms = epilogue
+    part_step, *out_steps = out.steps
+    context.launch(
+        method.kernel(types),
+        (method.tiles(out) // parts, parts),
+        *(a, b, out, *terms, scale),
+        *(rows, columns, a.shape[-1], part_depth, inner_matrices),
+        *(*a.steps, *b.steps, *out_steps, part_step),
+    )
+
+
+def _types(a: np.dtype[Any], b: np.dtype[Any], out: Tensor, epilogue: _Epilogue) -> Types:
+    bias = out.dtype if epilogue.bias is None else epilogue.bias.dtype
+    sums = _sum_dtype(a, b, out.dtype)
+    return Types(a, b, sums, out.dtype, bias, epilogue.row_scales is not None)
+
+
+@functools.cache
+def _sum_dtype(a: np.dtype[Any], b: np.dtype[Any], out: np.dtype[Any]) -> np.dtype[Any]:
+    if out.kind in "biu":
+        return np.dtype(np.int64 if out.itemsize == 8 else np.int32)
+    return _FLOAT64 if _FLOAT64 in (a, b, out) else _FLOAT32
+
+
+def _with_unit_step(context: Context, bias: Tensor | None) -> Tensor | None:
+    return bias if bias is None or bias.is_contiguous else contiguous(context, bias)

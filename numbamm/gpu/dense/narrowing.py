@@ -1,0 +1,134 @@
+"""Floats to 16 bits. Each line is first scaled by a power of two, so that none overflows."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import numpy as np
+
+from ..context import Context
+from ..kernel import Program, kernel
+from ..simt import (
+    FLOAT16,
+    WARP,
+    Floats,
+    Int32,
+    Int32s,
+    Int64,
+    Pointer,
+    Value,
+    Var,
+    block_index,
+    constant,
+    lane_index,
+    loop,
+    maximum,
+    minimum,
+    warp_index,
+    warp_reduce,
+    when,
+    where,
+)
+from ..tensor import Tensor
+from .layouts import empty_like_lines, is_along_depth
+
+_WARPS, _ROWS, _LOADS = 4, 16, 4  # a warp takes this many rows, and loads for each
+_TOP_EXPONENT = 14  # of the largest value after scaling; float16 reaches 15
+_INFINITY = 0x7F800000
+
+
+def narrowed(context: Context, lines: Tensor, dtype: np.dtype[Any]) -> tuple[Tensor, Tensor]:
+    """A matrix of lines in a 16-bit dtype, and the float32 scales that restore them."""
+    by_row = is_along_depth(lines)
+    out = empty_like_lines(context, lines.shape, dtype, by_row)
+    peaks, scales = context.zeros(len(lines), np.int32), context.empty(len(lines), np.float32)
+    source, target = (lines, out) if by_row else (lines.T, out.T)
+    rows, columns = source.shape
+    blocks = -(-rows // (_WARPS * _ROWS)) * -(-columns // (WARP * _LOADS))
+    layout = rows, columns, *source.steps
+    context.launch(_find_peaks(lines.dtype, by_row), blocks, source, peaks, *layout)
+    arguments = source, peaks, target, scales, target.steps[0], *layout
+    context.launch(_narrow(lines.dtype, dtype, by_row), blocks, *arguments)
+    return out, scales
+
+
+class _Patch:
+    """A warp's part of the matrix."""
+
+    def __init__(
+        self, source: Pointer, rows: Value, columns: Value, row_step: Value, column_step: Value
+    ) -> None:
+        across = (columns - 1) // (WARP * _LOADS) + 1
+        self._top = (block_index() // across * _WARPS + warp_index()) * _ROWS
+        self._bottom = minimum(self._top + _ROWS, rows)
+        left = block_index() % across * (WARP * _LOADS) + lane_index()
+        self.columns = [left + load * WARP for load in range(_LOADS)]
+        self.inside = [column < columns for column in self.columns]
+        self._starts = [source.read_only() + c.to(np.int64) * column_step for c in self.columns]
+        self._row_step = row_step
+
+    def rows(self) -> Iterator[tuple[Value, list[Value]]]:
+        for row in loop(self._bottom, start=self._top):
+            places = (start + row.to(np.int64) * self._row_step for start in self._starts)
+            yield row, [*map(Pointer.load_if, places, self.inside)]
+
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+@kernel({(_FLOAT32, True): "SHFL"})
+def _find_peaks(dtype: np.dtype[Any], by_row: bool) -> Program:
+    """The bits of each line's largest finite magnitude, which rise as it does."""
+
+    def body(
+        source: Annotated[Pointer, dtype],
+        peaks: Int32s,
+        rows: Int32,
+        columns: Int32,
+        row_step: Int64,
+        column_step: Int64,
+    ) -> None:
+        patch = _Patch(source, rows, columns, row_step, column_step)
+        by_column = [Var(constant(0, np.int32)) for _ in patch.columns]
+        for row, values in patch.rows():
+            peak = constant(0, np.int32)
+            for value, column_peak in zip(values, by_column, strict=True):
+                bits = abs(value).view(np.int32)
+                bits = where(bits < _INFINITY, bits, 0)
+                peak, column_peak.value = maximum(peak, bits), maximum(column_peak.value, bits)
+            if by_row:
+                peak = warp_reduce(peak, maximum)
+                with when(lane_index() == 0):
+                    (peaks + row).atomic("max", peak)
+        if not by_row:
+            for column, is_inside, mine in zip(patch.columns, patch.inside, by_column, strict=True):
+                with when(is_inside):
+                    (peaks + column).atomic("max", mine.value)
+
+    return Program(body, _WARPS * WARP)
+
+
+@kernel({(_FLOAT32, FLOAT16, False): "F2F"})
+def _narrow(old: np.dtype[Any], new: np.dtype[Any], by_row: bool) -> Program:
+    def body(
+        source: Annotated[Pointer, old],
+        peaks: Int32s,
+        out: Annotated[Pointer, new],
+        scales: Floats,
+        out_step: Int64,
+        rows: Int32,
+        columns: Int32,
+        row_step: Int64,
+        column_step: Int64,
+    ) -> None:
+        patch = _Patch(source, rows, columns, row_step, column_step)
+        for row, values in patch.rows():
+            for column, is_inside, value in zip(patch.columns, patch.inside, values, strict=True):
+                with when(is_inside):
+                    line, place = (row, column) if by_row else (column, row)
+                    exponent = maximum((peaks.read_only()[line] >> 23) - _TOP_EXPONENT, 1)
+                    inverse = (254 - exponent << 23).view(np.float32)
+                    (out + row.to(np.int64) * out_step)[column] = value * inverse
+                    with when(place == 0):
+                        scales[line] = (exponent << 23).view(np.float32)
+
+    return Program(body, _WARPS * WARP)

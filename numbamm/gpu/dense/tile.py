@@ -1,0 +1,180 @@
+"""What the dense kernels share: their parameters, each block's tile, and the epilogue.
+
+A kernel multiplies the lines of `a` by the lines of `b`, which are the columns of the right-hand
+matrix. The grid's first axis counts tiles and then matrices; its second counts parts of the depth.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..copying import ALIGNMENT, in_memory
+from ..kernel import Program
+from ..simt import (
+    Floats,
+    Int32,
+    Int64,
+    Pointer,
+    Value,
+    block_index,
+    either,
+    fma,
+    minimum,
+    vector,
+    when,
+)
+
+DType: TypeAlias = np.dtype[Any]
+_BAND = 8  # rows of tiles that run side by side, so that they share columns in the L2 cache
+
+
+class Types(NamedTuple):
+    a: DType
+    b: DType
+    sums: DType
+    out: DType
+    bias: DType
+    is_narrowed: bool = False  # whether each line of `a` and of `b` has a scale to undo
+
+    def __repr__(self) -> str:
+        return " ".join(dtype.name for dtype in self[:5]) + " narrowed" * self.is_narrowed
+
+
+class Lines(NamedTuple):
+    """An operand, from the tile's first line and depth."""
+
+    start: Pointer
+    line_step: Value
+    depth_step: Value
+    left: Value  # lines from here to the matrix's edge
+
+    def at(self, line: Value | int, depth: Value | int = 0) -> Pointer:
+        return self.start + self.line_step * _wide(line) + self.depth_step * _wide(depth)
+
+
+class Tile(NamedTuple):
+    types: Types
+    a: Lines
+    b: Lines
+    depth: Value
+    first_column: Value
+    out: Lines  # its depth runs along a row
+    scale: Value
+    bias: Pointer
+    has_bias: Value
+    row_scales: Pointer
+    column_scales: Pointer
+
+    def writer(self, column: Value | int, count: int) -> Callable[[Value | int, Value], None]:
+        """A function that finishes and stores the sums of `count` neighbouring columns of a row."""
+        types, places = self.types, [column + place for place in range(count)]
+        inside = [self.b.left > place for place in places]
+        pairs = [*zip(places, inside, strict=True)]
+        bias = vector([(self.bias + i).load_if(ok & self.has_bias) for i, ok in pairs])
+        if types.is_narrowed:
+            column_scales = vector([(self.column_scales + i).load_if(ok) for i, ok in pairs])
+
+        def write(row: Value | int, sums: Value) -> None:
+            with when(self.a.left > row):
+                if types.is_narrowed:
+                    sums = sums * (column_scales * self.row_scales[row])
+                if types.sums.kind == "f":
+                    sums = fma(sums, self.scale, bias.to(types.sums))
+                results, first = (
+                    sums != 0 if types.out.kind == "b" else sums,
+                    self.out.at(row, column),
+                )
+                is_aligned = first.address & min(count * types.out.itemsize, ALIGNMENT) - 1 == 0
+                for at_once in either(inside[-1] & (self.out.depth_step == 1) & is_aligned):
+                    if at_once:
+                        first.store(results)
+                        continue
+                    for (place, is_inside), result in zip(pairs, results, strict=True):
+                        with when(is_inside):
+                            self.out.at(row, place).store(result)
+
+        return write
+
+
+def multiply_add(a: Value, b: Value, sums: Value) -> Value:
+    return fma(a, b, sums) if sums.dtype.kind == "f" else a * b + sums
+
+
+def tiled_program(
+    compute: Callable[[Tile], None],
+    types: Types,
+    shape: tuple[int, int],
+    threads: int,
+    resident: int,
+) -> Program:
+    """A kernel in which each block computes one tile of this shape."""
+    a_dtype, b_dtype, sum_dtype, out_dtype, bias_dtype = map(in_memory, types[:5])
+
+    def body(
+        a: Annotated[Pointer, a_dtype],
+        b: Annotated[Pointer, b_dtype],
+        out: Annotated[Pointer, out_dtype],
+        bias: Annotated[Pointer, bias_dtype],
+        row_scales: Floats,
+        column_scales: Floats,
+        scale: Annotated[Value, sum_dtype],
+        rows: Int32,
+        columns: Int32,
+        depth: Int32,
+        part_depth: Int32,
+        inner_matrices: Int32,
+        a_outer: Int64,
+        a_inner: Int64,
+        a_line: Int64,
+        a_depth: Int64,
+        b_outer: Int64,
+        b_inner: Int64,
+        b_line: Int64,
+        b_depth: Int64,
+        out_outer: Int64,
+        out_inner: Int64,
+        out_row: Int64,
+        out_column: Int64,
+        out_part: Int64,
+    ) -> None:
+        down, across = (rows - 1) // shape[0] + 1, (columns - 1) // shape[1] + 1
+        matrix, number = _divmod(block_index(), down * across)
+        outer, inner = map(_wide, _divmod(matrix, inner_matrices))
+        band, number = _divmod(number, across * _BAND)
+        tile_column, tile_row = _divmod(number, minimum(down - band * _BAND, _BAND))
+        row, column = (band * _BAND + tile_row) * shape[0], tile_column * shape[1]
+        part = block_index(1)
+        skipped = part * part_depth
+
+        def moved(whole: Lines, line: Value, depth: Value) -> Lines:
+            return whole._replace(start=whole.at(line, depth), left=whole.left - line)
+
+        a = a.read_only() + a_outer * outer + a_inner * inner
+        b = b.read_only() + b_outer * outer + b_inner * inner
+        out += out_outer * outer + out_inner * inner + out_part * _wide(part)
+        tile = Tile(
+            types,
+            moved(Lines(a, a_line, a_depth, rows), row, skipped),
+            moved(Lines(b, b_line, b_depth, columns), column, skipped),
+            minimum(depth - skipped, part_depth),
+            column,
+            moved(Lines(out, out_row, out_column, rows), row, column),
+            scale,
+            bias.read_only() + column,
+            ~bias.is_null(),
+            row_scales.read_only() + row,
+            column_scales.read_only() + column,
+        )
+        compute(tile)
+
+    return Program(body, threads, resident)
+
+
+def _wide(number: Value | int) -> Value | int:
+    return number.to(np.int64) if isinstance(number, Value) else number
+
+
+def _divmod(number: Value, divisor: Value) -> tuple[Value, Value]:
+    quotient = (number.view(np.uint32) // divisor.view(np.uint32)).view(np.int32)
+    return quotient, number - quotient * divisor
