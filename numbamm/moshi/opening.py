@@ -2,18 +2,17 @@
 
 import os
 import posixpath
-import re
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from ..io.choice import choose
 from ..io.dialects.settings import Settings
-from ..io.files import quoted, read_json, refusal
-from ..io.folder import Source, stays_inside
+from ..io.files import quoted, refusal
+from ..io.folder import Source
 from ..io.loading import open_source, read_stored
 from .architecture import MOSHI_7B, Architecture
+from .companions import named_file, read_config
 from .layouts import read_layout
 from .stored import KEY, TOKENIZER, StoredModel, saved_config
 
@@ -25,7 +24,6 @@ _USUAL_WEIGHTS = (
 )
 _USUAL_TOKENIZER = "tokenizer_spm_32k_3.model"
 _MAX_TOKENIZER_BYTES = 1 << 27
-_HUB_FILE = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)/(.+)", re.ASCII)
 
 
 def open_model(
@@ -36,10 +34,10 @@ def open_model(
         raise ValueError(f"MoshiLm.load: filename is for a folder or a hub id, got {quoted(where)}")
     if filename is not None:
         name = choose(source, filename)
-    beside = partial(posixpath.join, posixpath.dirname(name or ""))
+    folder = posixpath.dirname(name or "")
     home, config = source, None
     if name is None:
-        config = _read_config(source, "config.json")
+        config = read_config(source, "config.json")
         if config:
             Architecture(config)  # so that a model that we refuse is never downloaded
         home, name = _find_weights(source, config)
@@ -47,27 +45,33 @@ def open_model(
     contents = read_stored(home, name, path)
     if KEY in contents.metadata:
         config = saved_config(path, contents.metadata[KEY])
-    config = config or _read_config(source, beside("config.json"))
+    config = config or read_config(source, posixpath.join(folder, "config.json"))
     architecture = Architecture(config or Settings(path, MOSHI_7B))
     entries = read_layout(path, contents, architecture)
     if tokenizer := entries.pop(TOKENIZER, None):
         read_tokenizer = lambda: np.asarray(tokenizer()).tobytes()  # noqa: E731
     else:
-        read_tokenizer = partial(_read_tokenizer, source, beside, architecture.config)
+        read_tokenizer = partial(_read_tokenizer, source, folder, architecture.config)
     hint = "" if config else "; with no config.json beside it, it is taken for Moshi 7B"
     return StoredModel(path, architecture, entries, read_tokenizer, hint)
 
 
-def _read_config(source: Source, name: str) -> Settings | None:
-    if not source.has(name):
-        return None
-    path = source.fetch(name)
-    return Settings(path, read_json(path))
+def find_codec(where: str, revision: str | None) -> str | None:
+    """What to give `Mimi.load` for the codec that comes with a model, if one does."""
+    source, name = open_source(where, revision)
+    config = read_config(source, "config.json")
+    if (config and config.get("mimi_name")) or any(map(_is_codec, source.names())):
+        return where if name is None else os.path.dirname(where) or os.curdir
+    return None
+
+
+def _is_codec(name: str) -> bool:
+    return name.startswith(("mimi", "tokenizer-")) and name.endswith(".safetensors")
 
 
 def _find_weights(source: Source, config: Settings | None) -> tuple[Source, str]:
     if config and config.get("moshi_name") is not None:
-        home, name = _named_file(source, config, "moshi_name", str)
+        home, name = named_file(source, "", config, "moshi_name")
         if home.has(name):
             return home, name
     usual = [name for name in _USUAL_WEIGHTS if source.has(name)]
@@ -75,30 +79,17 @@ def _find_weights(source: Source, config: Settings | None) -> tuple[Source, str]
         name
         for name in source.names()
         if name.endswith((".safetensors", ".gguf"))
-        and not name.startswith(("mimi", "tokenizer", "."))
+        and not name.startswith(".")
+        and not _is_codec(name)
     ]
     found = usual or others
     return source, found[0] if len(found) == 1 else choose(source, None)
 
 
-def _named_file(
-    source: Source, config: Settings, key: str, beside: Callable[[str], str]
-) -> tuple[Source, str]:
-    """A file that the config names: its own, or one of another repository."""
-    given = config.get(key)
-    hub = _HUB_FILE.fullmatch(given) if isinstance(given, str) else None
-    name = hub[2] if hub else given
-    if not isinstance(name, str) or not stays_inside(name) or "://" in name:
-        raise config.refusal(f"{key} must be a file of the model or an hf:// path: {quoted(given)}")
-    if hub and not source.has(beside(name)):
-        return open_source(hub[1], "main")[0], name
-    return source, beside(name)
-
-
-def _read_tokenizer(source: Source, beside: Callable[[str], str], config: Settings) -> bytes:
-    name = beside(_USUAL_TOKENIZER)
+def _read_tokenizer(source: Source, folder: str, config: Settings) -> bytes:
+    name = posixpath.join(folder, _USUAL_TOKENIZER)
     if config.get("tokenizer_name") is not None:
-        source, name = _named_file(source, config, "tokenizer_name", beside)
+        source, name = named_file(source, folder, config, "tokenizer_name")
     if not source.has(name):
         raise source.missing(f"the tokenizer {quoted(name)} is not in {source.label}")
     path = source.fetch(name)

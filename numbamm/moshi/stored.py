@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from .._version import __version__
 from ..io.checkpoint import Tensor
@@ -79,11 +81,16 @@ class StoredModel:
     def _write(self, path: Path, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
         def make(entry: Entry) -> Tensor:
             release_pages()
-            return entry()
+            tensor = entry()
+            progress.update(tensor.size)
+            return tensor
 
         streamed = {name: replace(e, make=partial(make, e)) for name, e in entries.items()}
         header = json.dumps({"version": _VERSION, "config": self.architecture.config.values})
-        write_safetensors(path, streamed, {KEY: header, **metadata})
+        total = sum(math.prod(entry.shape) for entry in entries.values())
+        style = {"unit": " weights", "unit_scale": True, "leave": False, "delay": 2}
+        with tqdm(total=total, disable=None, **style) as progress:  # only on a terminal
+            write_safetensors(path, streamed, {KEY: header, **metadata})
 
     def _read_back(self, file: Path, origin: str) -> "StoredModel":
         contents = read_safetensors(file)

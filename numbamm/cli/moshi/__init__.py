@@ -3,8 +3,9 @@
 import argparse
 
 from . import codec
+from . import run as run_model
 
-_COMMANDS = {"codec": codec}
+_COMMANDS = {"run": run_model, "codec": codec}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
