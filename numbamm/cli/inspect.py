@@ -1,17 +1,19 @@
-"""List a model's tensors, formats, bits per weight and metadata, from its headers alone."""
+"""List a model's tensors, formats, bits per weight and metadata."""
 
 import argparse
 import json
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._errors import FormatError
 from ..io.checkpoint import Checkpoint
 from ..io.entries import Entry, entries_of
 from ..io.files import printable
-from ..io.loading import locate, read_stored
+from ..io.loading import locate, read_model, read_stored
 from ..io.saving import as_plain
 from .shared import add_model, print_table
 
@@ -21,13 +23,13 @@ _SHOWN_ITEMS = 6
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "FILE")
     parser.add_argument("--json", action="store_true", help="print JSON, with nothing shortened")
+    parser.add_argument(
+        "--stored", action="store_true", help="list a GPTQ layer, say, as its codes and scales"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    source, first_file = locate(arguments.model, arguments.filename, arguments.revision)
-    # A maker's layers stay in their pieces, which need no converting and no known dialect.
-    model = Checkpoint(read_stored(source, first_file, source.fetch(first_file)))
-    entries = entries_of(model)
+    model, entries = _open(arguments)
     by_format: dict[str, list[Entry]] = {}
     for entry in entries.values():
         by_format.setdefault(entry.format, []).append(entry)
@@ -51,6 +53,22 @@ def run(arguments: argparse.Namespace) -> None:
     _print_tensors(report["tensors"])
     print()
     _print_totals([*report["formats"].items(), ("total", report["total"])])
+
+
+def _open(arguments: argparse.Namespace) -> tuple[Checkpoint, dict[str, Entry]]:
+    """The model as `load` gives it or, if its dialect is refused, as it is stored."""
+    source, name = locate(arguments.model, arguments.filename, arguments.revision)
+    refusal = None
+    if not arguments.stored:
+        try:
+            model = Checkpoint(read_model(source, name))
+            return model, entries_of(model)
+        except FormatError as error:
+            refusal = printable(error)
+    model = Checkpoint(read_stored(source, name, source.fetch(name)))  # a damaged file stops here
+    if refusal:
+        print(f"Listing the tensors as they are stored, after: {refusal}", file=sys.stderr)
+    return model, entries_of(model)
 
 
 def _sizes(entries: Sequence[Entry]) -> dict[str, Any]:

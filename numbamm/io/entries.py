@@ -1,6 +1,6 @@
 """Tensors that are described now and made later, so that a model can be listed or streamed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,13 +33,29 @@ class Entry:
         return cls(lambda: tensor, dtype.name, tensor.shape, tensor.nbytes, dtype)
 
 
+@dataclass(frozen=True)
+class Joined:
+    """A tensor that is stored in pieces, as a maker's layer is. No one header describes it."""
+
+    make: Callable[[], Tensor]
+    pieces: Sequence[Callable[[], Tensor]]
+
+    def __call__(self) -> Tensor:
+        return self.make()
+
+    def entry(self) -> Entry:
+        """Make the tensor, to see what it is."""
+        nbytes = sum(_entry(piece).nbytes or 0 for piece in self.pieces)
+        entry = replace(Entry.of(self()), make=self, nbytes=nbytes)
+        release_pages()
+        return entry
+
+
 def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
-    """A checkpoint's tensors, without its cache. Any that no header describes is made to see."""
-    entries = {}
-    for name, make in checkpoint._makers.items():
-        if isinstance(make, Entry):
-            entries[name] = make
-        else:
-            entries[name] = replace(Entry.of(make()), make=make)
-            release_pages()
-    return entries
+    """A checkpoint's tensors, without its cache."""
+    return {name: _entry(make) for name, make in checkpoint._makers.items()}
+
+
+def _entry(make: Callable[[], Tensor]) -> Entry:
+    assert isinstance(make, Entry | Joined)
+    return make if isinstance(make, Entry) else make.entry()

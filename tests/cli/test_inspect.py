@@ -9,6 +9,7 @@ import pytest
 import numbamm as nmm
 from numbamm.cli import main
 
+from ..dialects.makers import FIXTURES, MODELS, altered, expected, raw
 from ..io.test_save import SAMPLE
 from ..io.writers import info, raw_gguf, raw_safetensors, write_shards
 
@@ -41,8 +42,8 @@ def test_json(inspect, model):
     }
     assert report["formats"]["float32"]["bits_per_weight"] == 32
     assert report["total"] == {"tensors": 3, "weights": 200, "bytes": 140, "bits_per_weight": 5.6}
-    expected = {"name": "é\x1b[2J\x9b", "eps": 1e-5, "odd": "nan", "tokens": ["t"] * 1000}
-    assert report["metadata"] == expected
+    metadata = {"name": "é\x1b[2J\x9b", "eps": 1e-5, "odd": "nan", "tokens": ["t"] * 1000}
+    assert report["metadata"] == metadata
 
 
 def test_text_is_short_and_escaped(inspect, model):
@@ -85,3 +86,31 @@ def test_a_damaged_file_is_one_line(model, capsys):
     assert main(["inspect", str(model)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "cut short" in line
+
+
+def listed(capsys, *arguments):
+    assert main(["inspect", "--json", *map(str, arguments)]) == 0
+    output, errors = capsys.readouterr()
+    return {tensor["name"]: tensor for tensor in json.loads(output)["tensors"]}, errors
+
+
+@pytest.mark.filterwarnings("ignore:.*GPTQ v1")
+@pytest.mark.parametrize("maker", MODELS)
+def test_a_makers_layer_is_one_tensor_with_the_bytes_of_its_pieces(capsys, maker):
+    tensors, errors = listed(capsys, FIXTURES / maker)
+    assert not errors
+    for name, weights in expected(maker).items():
+        assert tensors[name]["shape"] == list(weights.shape)
+        assert tensors[name]["format"] in nmm.FORMATS
+    _, stored = raw(maker)
+    assert sum(t["bytes"] for t in tensors.values()) == sum(a.nbytes for a in stored.values())
+    assert listed(capsys, FIXTURES / maker, "--stored")[0].keys() == stored.keys()
+
+
+def test_a_refused_dialect_is_named_and_listed_as_stored(capsys, tmp_path):
+    marlin = altered(tmp_path, "awq-gemm", {"version": "marlin"})
+    for folder, named in (marlin, "marlin"), (FIXTURES / "refused-hqq-axis-0", "axis 0"):
+        tensors, errors = listed(capsys, folder)
+        assert "layer.weight" not in tensors
+        assert len(tensors) > 2
+        assert named in errors

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..._errors import FormatError
 from ...ops.array import QuantizedArray
 from ..checkpoint import Contents, Tensor
+from ..entries import Joined
 from ..files import printable, quoted, refusal
 
 FLOATS = np.float16, ml_dtypes.bfloat16, np.float32
@@ -107,10 +108,12 @@ def join_layers(path: Path, contents: Contents, rules: Sequence[Rule]) -> Conten
             layer = Layer(path, marked.removesuffix(rule.marker), tensors)
             if marked in owners or not rule.applies(layer):
                 continue
-            owner = layer.stem + rule.suffix, partial(rule.read, layer)
+            suffixes = {rule.marker, rule.suffix, *rule.parts}
+            pieces = [tensors[layer.stem + suffix] for suffix in suffixes if layer.has(suffix)]
+            owner = layer.stem + rule.suffix, Joined(partial(rule.read, layer), pieces)
             if rule.suffix not in rule.parts and layer.has(rule.suffix):
                 raise layer.refusal(f"{quoted(owner[0])} is in the file too")
-            for suffix in {rule.marker, rule.suffix, *rule.parts}:
+            for suffix in suffixes:
                 if owners.setdefault(layer.stem + suffix, owner) is not owner:
                     raise layer.refusal("its tensors are in two dialects at once")
     joined = dict(owners.get(name, (name, make)) for name, make in tensors.items())
