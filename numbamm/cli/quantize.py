@@ -133,8 +133,7 @@ def _conversions(
         source, options = sources[name], recipe.options(format)
         if reason:
             report.note(f"{'Unchanged' if format == KEEP else format}, because {reason}", name)
-        is_done = format == source.format and (not options or FORMATS[format].in_gguf)
-        if format != KEEP and not is_done:
+        if format != KEEP and not recipe.is_done(source, format):
             conversions[name] = _Conversion(name, source.shape, format, options)
             if source.dtype is None and format in FORMATS:
                 report.note(f"Quantized again, so the error adds to that of {source.format}", name)

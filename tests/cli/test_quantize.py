@@ -12,6 +12,7 @@ import numbamm as nmm
 from numbamm.cli import main
 from numbamm.cli.recipe import _FILE_TYPES
 
+from ..dialects.makers import altered, decode, expected, raw, write
 from ..io.test_importance import write_imatrix
 from ..io.test_save import assert_same
 from ..io.writers import info, raw_gguf, write_gguf
@@ -132,14 +133,60 @@ def test_between_containers_and_over_the_input(run, weights, tmp_path):
     assert "not a llama.cpp model" in run("--format=q4_0", source=tmp_path / "m.safetensors")[1]
 
 
+def test_a_variant_is_quantized_again_only_if_another_is_asked_for(run, weights, tmp_path):
+    three = "--format=affine", "--bits=3"
+    first, _ = run(*three, "--group-size=32", to="m.safetensors")
+    made = nmm.quantize(weights[QUERY], "affine", bits=3, group_size=32)
+    np.testing.assert_array_equal(decode(first[QUERY]), decode(made))
+    files = {"source": tmp_path / "m.safetensors", "to": "again.safetensors"}
+    for options in three, (*three, "--group-size=32"):
+        again, report = run(*options, **files)
+        assert "Quantized again" not in report
+        np.testing.assert_array_equal(decode(again[QUERY]), decode(made))
+    usual = run("--format=affine", **files)[0][DOWN]
+    assert (usual.format, usual.bits, usual.group_size) == ("affine", 4, 64)
+
+
+@pytest.mark.parametrize("maker", ["gptq-act-order", "awq-gemm", "bitsandbytes-int8", "mlx"])
+def test_a_makers_checkpoint(run, tmp_path, maker):
+    folder = altered(tmp_path / "in", maker)
+    kept, _ = run("--format=keep", source=folder, to="in/kept.safetensors")
+    for name, weights in expected(maker).items():
+        assert kept[name].format == nmm.load(folder)[name].format
+        np.testing.assert_allclose(decode(kept[name]), weights, atol=0.01 * abs(weights).max())
+
+
+def test_act_order_becomes_gguf_with_its_columns_in_place(run, tmp_path):
+    tensors, report = run("--format=q8_0", source=altered(tmp_path / "in", "gptq-act-order"))
+    weights = expected("gptq-act-order")["layer.weight"]
+    restored = gguf.quants.dequantize(
+        tensors["layer.weight"].to_blocks(), gguf.GGMLQuantizationType.Q8_0
+    )
+    np.testing.assert_allclose(restored, weights, atol=0.01 * abs(weights).max())
+    assert "adds to that of gptq" in report
+
+
+def test_biases_and_unexplained_scales_are_not_quantized(run, tmp_path, rng):
+    stored = raw("gptq-4bit")[1] | {"experts.up_bias": rng.standard_normal((4, 64), np.float32)}
+    folder = write(tmp_path / "in", None, stored | {"head.weight": np.ones((4, 64), "f4")})
+    tensors, report = run("--format=q8_0", source=folder, to="m.safetensors")
+    for name, array in stored.items():
+        np.testing.assert_array_equal(tensors[name], array, strict=True)
+    assert tensors["head.weight"].format == "q8_0"
+    assert "no config explains:\n  layer.scales\n" in report
+
+
 @pytest.mark.parametrize(
     ("match", "options"),
     [
         ("--format: can't write 'q9' to GGUF; the formats are q4_0", "--format=q9"),
         ("--fallback: can't write", "--format=q4_0 --fallback=q9"),
+        ("'nf4' to GGUF, only to .safetensors", "--format=nf4"),
+        ("'affine' to GGUF, only to .safetensors", "--format=q4_0 --override=*=affine"),
+        ("'iq2_s' to GGUF, as it is only ever read", "--format=iq2_s"),
         ("PATTERN=FORMAT", "--format=q4_0 --override=q8_0"),
         ("no tensor matches 'attn_q'", "--format=q4_0 --override=attn_q=q8_0"),
-        ("has bits=4, got 3", "--format=q4_0 --bits=3"),
+        ("^numbamm quantize: q4_0 has bits=4, got 3", "--format=q4_0 --bits=3"),
         ("has group_size=32, got 64", "--format=q4_0 --group-size=64"),
         ("not for float16", "--format=f16 --bits=3"),
         ("No such file", "--format=q4_0 --importance=absent"),
