@@ -5,7 +5,7 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,23 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..cpu.simd import isa
-from ..formats.table import FORMATS, find_layout
+from ..formats.table import FORMATS
 from ..io import load
-from ..io.files import printable
+from ..io.checkpoint import Checkpoint, Tensor
+from ..io.entries import entries_of
+from ..io.files import printable, quoted
 from ..ops.arguments import FLOAT_DTYPES
 from ..ops.array import QuantizedArray
 from ..ops.qmatmul import qmatmul
 from ..ops.quantize import quantize
 from ..ops.threads import get_num_threads
+from .shared import add_selectors
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
 _BATCHES = 1, 8, 64
 _MOST_WEIGHTS = 300_000_000  # NumPy's side takes four bytes for each
+_SHORTEST_EXPERT_ROW = 32
 _RANDOM_SHAPES = [
     (576, 576),
     (192, 576),
@@ -46,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help=f"a file, a folder or a hub id (default: {DEFAULT_MODEL})",
     )
+    add_selectors(parser)
     parser.add_argument(
         "--format",
         action="append",
@@ -56,11 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    formats = arguments.formats or _DEFAULT_FORMATS
-    if "all" in formats:
-        formats = [name for name, format in FORMATS.items() if format.can_quantize]
-    formats = [find_layout("--format", name).name for name in formats]
-    source, matrices = _matrices(arguments.model)
+    formats = _formats(arguments.formats or _DEFAULT_FORMATS)
+    source, matrices = _matrices(arguments)
     weights = sum(matrix.size for matrix in matrices)
     print(f"{source}: {len(matrices)} matrices, {weights / 1e6:.1f} million weights")
     print(f"{get_num_threads()} threads, {isa.name}. A format's first use compiles its kernels.")
@@ -90,30 +92,48 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
 
-def _matrices(model: str | None) -> tuple[str, list[Matrix]]:
+def _formats(given: Sequence[str]) -> list[str]:
+    allowed = [name for name, format in FORMATS.items() if format.can_quantize]
+    names = list(dict.fromkeys(name.lower() for name in given))
+    for name in names:
+        if name not in (*allowed, "all"):
+            raise ValueError(
+                f"--format: can't quantize to {quoted(name)}; give all, or {', '.join(allowed)}"
+            )
+    return allowed if "all" in names else names
+
+
+def _matrices(arguments: argparse.Namespace) -> tuple[str, list[Matrix]]:
+    model = DEFAULT_MODEL if arguments.model is None else arguments.model
     try:
-        tensors = load(DEFAULT_MODEL if model is None else model)
+        tensors = load(model, filename=arguments.filename, revision=arguments.revision)
     except ConnectionError as error:
         print(f"No network, so using seeded random weights: {printable(error)}", file=sys.stderr)
         rng = np.random.default_rng(0)
         return "Random weights", [0.1 * rng.standard_normal(s, np.float32) for s in _RANDOM_SHAPES]
-    source, matrices, room = printable(model or DEFAULT_MODEL), [], _MOST_WEIGHTS
-    for tensor in tensors.values():
-        if (
-            tensor.ndim == 2
-            and tensor.size
-            and (isinstance(tensor, QuantizedArray) or tensor.dtype in FLOAT_DTYPES)
-        ):
-            rows = room // tensor.shape[1]
-            if rows:
-                matrices.append(np.array(tensor[:rows], np.float32))
-                room -= matrices[-1].size
-            if rows < len(tensor):
-                source += " (its first part)"
-                break
+    source, matrices, room = printable(model), [], _MOST_WEIGHTS
+    for matrix in _matrices_of(tensors):
+        rows = room // matrix.shape[1]
+        if rows:
+            matrices.append(np.array(matrix[:rows], np.float32))
+            room -= matrices[-1].size
+        if rows < len(matrix):
+            source += " (its first part)"
+            break
     if not matrices:
         raise ValueError(f"{source} has no matrices of floats")
     return source, matrices
+
+
+def _matrices_of(tensors: Checkpoint) -> Iterator[Tensor]:
+    """Each expert is one. A convolution has three axes too, but the last is short."""
+    for entry in entries_of(tensors).values():
+        is_real = entry.supported and (entry.dtype is None or entry.dtype in FLOAT_DTYPES)
+        if is_real and 0 not in entry.shape:
+            if len(entry.shape) == 2:
+                yield entry()
+            elif len(entry.shape) == 3 and entry.shape[-1] >= _SHORTEST_EXPERT_ROW:
+                yield from entry()
 
 
 def _times(

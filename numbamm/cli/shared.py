@@ -6,6 +6,10 @@ from collections.abc import Sequence
 
 def add_model(parser: argparse.ArgumentParser, metavar: str) -> None:
     parser.add_argument("model", metavar=metavar, help="a file, a folder or a hub id")
+    add_selectors(parser)
+
+
+def add_selectors(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--filename", help="which model of a folder or a repository")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
 

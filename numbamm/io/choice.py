@@ -32,8 +32,8 @@ def choose(source: Source, filename: str | None) -> str:
         )
     if len(models) > 1:
         raise ValueError(
-            f"load: {source.label} has several models; choose one with filename=, by its name or"
-            f" a pattern: {_list(models)}"
+            f"load: {source.label} has several models; choose one with filename= (or --filename),"
+            f" by its name or a pattern: {_list(models)}"
         )
     return models[0]
 

@@ -5,6 +5,8 @@ from safetensors.numpy import save_file
 import numbamm as nmm
 from numbamm.cli import bench, main
 
+from ..io.writers import info, raw_gguf
+
 
 def table(output):
     lines = (line.split() for line in output.splitlines())
@@ -36,7 +38,7 @@ def test_bench_reports_size_error_and_speed(tmp_path, rng, capsys):
 
 
 def test_bench_without_a_network_says_so_and_uses_random_weights(monkeypatch, capsys):
-    def unreachable(model):
+    def unreachable(model, **options):
         raise ConnectionError(f"no route to {model}")
 
     monkeypatch.setattr(bench, "load", unreachable)
@@ -56,8 +58,18 @@ def test_bench_takes_the_first_part_of_a_large_model(tmp_path, monkeypatch, caps
     assert "(its first part): 2 matrices" in capsys.readouterr().out
 
 
+def test_bench_takes_experts_and_passes_over_what_it_cannot_use(tmp_path, capsys):
+    infos = [info(b"experts", [64, 4, 3], 0), info(b"conv", [4, 2, 8], 0, 3072)]
+    infos.append(info(b"odd", [32, 2], 99, 3328))
+    (tmp_path / "m.gguf").write_bytes(raw_gguf(infos=infos, data=bytes(3360)))
+    (tmp_path / "other.gguf").touch()
+    assert main(["bench", str(tmp_path), "--filename", "m.*", "--format", "q4_0"]) == 0
+    assert ": 3 matrices" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
-    "arguments", [["./missing"], ["{}/empty.gguf"], ["{}/flat.safetensors"], ["--format", "q9"]]
+    "arguments",
+    [["./missing"], ["{}/empty.gguf"], ["{}/flat.safetensors"], ["--format=q9"], ["--format=gptq"]],
 )
 def test_a_mistake_gets_one_line(tmp_path, arguments, capsys):
     (tmp_path / "empty.gguf").touch()
