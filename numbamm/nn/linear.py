@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..formats.families import WHOLE_SPANS
 from ..ops.arguments import as_float_array, as_real_array, float_dtype
 from ..ops.array import QuantizedArray
 from ..ops.gather import expert_of
@@ -230,7 +231,8 @@ class Linear(_Layer):
         delta : float array of the weight's shape
         format : str, optional
             The format of the sum. By default it is stored as the weight is, which loses any part
-            of `delta` that is much smaller than the format's steps.
+            of `delta` that is much smaller than the format's steps. Groups become the nearest
+            that `quantize` makes, and a format that it can't make needs another named here.
         importance, bits, group_size : optional
             As in `quantize`.
         """
@@ -253,7 +255,13 @@ class Linear(_Layer):
         if format is None and isinstance(weight, QuantizedArray):
             format, layout = weight.format, weight._storage.layout
             bits = layout.bits if bits is None else bits
-            group_size = layout.scale_span if group_size is None else group_size
+            if not layout.encodable:
+                raise ValueError(
+                    f"{call}: quantize can't make {format}, so name the sum's format, such as"
+                    " format='q8_0'"
+                )
+            if group_size is None and layout.parameters:  # the nearest that quantize makes
+                group_size = max(layout.scale_span, min(WHOLE_SPANS))
         assert format is not None
         layer = Linear(rounded_sum(total, delta, total.dtype), self._bias, exact=self._exact)
         layer.quantize_in_place(format, importance=importance, bits=bits, group_size=group_size)

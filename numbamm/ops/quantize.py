@@ -11,7 +11,7 @@ from ..formats.families import FAMILIES, WHOLE_SPANS, variant
 from ..formats.layout import Layout
 from ..formats.panels import empty_panels
 from ..formats.storage import Storage
-from ..formats.table import find_layout
+from ..formats.table import FORMATS, find_layout
 from .arguments import as_float_array, as_real_array, integer, native
 from .array import QuantizedArray
 
@@ -77,7 +77,10 @@ def quantize(
 def _choose_layout(format: str, bits: int | None, group_size: int | None) -> Layout:
     usual = find_layout("quantize", format)
     if not usual.encodable:
-        raise ValueError(f"quantize: {usual.name} can be loaded and multiplied, but not made")
+        made = ", ".join(name for name, other in FORMATS.items() if other.can_quantize)
+        raise ValueError(
+            f"quantize: {usual.name} can be loaded and multiplied, but not made; it makes {made}"
+        )
     family, chosen = FAMILIES.get(usual.name), {}
     widths = family.choices.get("bits") if family else None
     for name, given, parameter, allowed in (
