@@ -1,5 +1,7 @@
 """What holds for the package as a whole."""
 
+import ast
+import doctest
 import importlib
 import inspect
 import re
@@ -24,6 +26,23 @@ def test_each_public_function_and_class_has_an_example():
     things = {name: getattr(importlib.import_module(module), name) for module, name in PUBLIC}
     documented = {name: inspect.getdoc(thing) for name, thing in things.items() if callable(thing)}
     assert not [name for name, text in documented.items() if ">>>" not in (text or "")]
+
+
+def test_pytest_finds_every_example():
+    """A class that sets `__module__` is found in its package, but its methods are not."""
+    written, found = set(), set()
+    for path in (ROOT / "numbamm").rglob("*.py"):
+        source = path.read_text("utf-8")
+        if ">>>" in source:
+            kinds = ast.Module | ast.ClassDef | ast.FunctionDef
+            nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
+            written |= {text for n in nodes if ">>>" in (text := ast.get_docstring(n) or "")}
+            name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            for module in name, name.rpartition(".")[0], "numbamm":
+                tests = doctest.DocTestFinder().find(importlib.import_module(module))
+                found |= {inspect.cleandoc(test.docstring) for test in tests}
+    assert len(written) > 30
+    assert not written - found
 
 
 def test_importing_loads_no_optional_package():

@@ -252,6 +252,19 @@ def test_a_resumed_run_has_the_same_bits(options, rng):
     assert frozen(first.state_dict()) == frozen(second.state_dict())
 
 
+@pytest.mark.parametrize("suffix", [".safetensors", ".gguf"])
+def test_a_state_goes_through_save_and_load(suffix, tmp_path, rng):
+    shapes = {"a/b.weight": (40, 50), "": (), "ünïcode": (0, 3)}
+    gradients = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    first, second = (compressor(0.02, momentum=0.9) for _ in range(2))
+    first.compress(gradients)
+    nmm.save(tmp_path / f"state{suffix}", first.state_dict())
+    second.load_state_dict(nmm.load(tmp_path / f"state{suffix}"))
+    for ours in first, second:
+        ours.compress(gradients)
+    assert frozen(first.state_dict()) == frozen(second.state_dict())
+
+
 def test_states_are_copies():
     ours = compressor(0.25)
     ours.compress([4.0, -3, 2, 1], name="w")
