@@ -1,11 +1,13 @@
 """qmatmul, quantize and dequantize: time, peak memory and compile time."""
 
+import pickle
+
 import numpy as np
 
 import numbamm as nmm
 
-FORMATS = ["q4_0", "q4_k", "q6_k", "q8_0"]
 ENCODABLE = [name for name, format in nmm.FORMATS.items() if format.can_quantize]
+READ_ONLY = [name for name, f in nmm.FORMATS.items() if f.in_gguf and not f.can_quantize]
 SIZE = 4096
 
 
@@ -15,11 +17,21 @@ def _gaussian(*shape: int) -> np.ndarray:
 
 def _weights(name: str) -> nmm.QuantizedArray:
     """Repeated rows, so that making them needs no more memory than holding them."""
-    return nmm.quantize(_gaussian(16, SIZE), name)[np.arange(SIZE) % 16]
+    rows = _random_rows(name) if name in READ_ONLY else nmm.quantize(_gaussian(16, SIZE), name)
+    return rows[np.arange(SIZE) % 16]
+
+
+def _random_rows(name: str) -> nmm.QuantizedArray:
+    """Of random blocks, less those whose scales make the weights NaN, tiny or huge."""
+    format = nmm.FORMATS[name]
+    pool = np.random.default_rng(0).integers(0, 256, (4096, format.block_bytes), np.uint8)
+    peaks = abs(nmm.dequantize(nmm.QuantizedArray.from_blocks(pool, name))).max(axis=1)
+    blocks = pool[(peaks > 0.1) & (peaks < 1000)][: 16 * SIZE // format.block_size]
+    return nmm.QuantizedArray.from_blocks(blocks.reshape(16, -1), name)
 
 
 class Qmatmul:
-    params = (ENCODABLE, [1, 8, 256])
+    params = (ENCODABLE + READ_ONLY, [1, 8, 256])
     param_names = ("format", "rows")
 
     def setup(self, name: str, rows: int) -> None:
@@ -34,7 +46,7 @@ class Qmatmul:
 
 
 class OneMatrix:
-    params = (FORMATS, [1, 256], [False, True])
+    params = (ENCODABLE, [1, 256], [False, True])
     param_names = ("format", "rows", "exact")
 
     def setup(self, name: str, rows: int, exact: bool) -> None:
@@ -68,6 +80,8 @@ class Codec:
     def time_quantize(self, name: str) -> None:
         nmm.quantize(self.w, name)
 
+    peakmem_quantize = time_quantize
+
     def time_dequantize(self, name: str) -> None:
         nmm.dequantize(self.q)
 
@@ -75,23 +89,23 @@ class Codec:
 class FirstCall:
     """A new process's first product, with an empty kernel cache and with a full one."""
 
-    params = (FORMATS, ["cold", "warm"])
+    params = (ENCODABLE, ["cold", "warm"])
     param_names = ("format", "cache")
     repeat = 2
 
     def timeraw_first_qmatmul(self, name: str, cache: str) -> tuple[str, str]:
+        # A pickle carries any format's blocks, and opening it compiles nothing.
+        blocks = pickle.dumps(nmm.quantize(_gaussian(16, 256), name))
+        call = (
+            "import pickle, numpy as np, numbamm as nmm;"
+            f"nmm.qmatmul(np.ones(256, np.float32), pickle.loads({blocks!r}))"
+        )
         setup = f"""
             import os, subprocess, sys, tempfile
-            import numpy as np
-            import numbamm as nmm
             folder = tempfile.TemporaryDirectory()
             os.environ["NUMBAMM_CACHE_DIR"] = folder.name
-            call = '''if True:
-                import numpy as np, numbamm as nmm
-                blocks = np.zeros((16, nmm.FORMATS[{name!r}].block_bytes), np.uint8)
-                q = nmm.QuantizedArray.from_blocks(blocks, {name!r})
-                nmm.qmatmul(np.ones(q.shape[1], np.float32), q)'''
+            import numbamm
             if {cache == "warm"}:
-                subprocess.run([sys.executable, "-c", call], check=True)
+                subprocess.run([sys.executable, "-c", {call!r}], check=True)
         """
-        return "exec(call, {})", setup
+        return call, setup

@@ -1,4 +1,4 @@
-"""Writing a model of quantized and dense tensors."""
+"""Writing and opening a model of quantized and dense tensors."""
 
 import tempfile
 from pathlib import Path
@@ -27,3 +27,26 @@ class Save:
 
     def peakmem_save(self, container: str) -> None:
         nmm.save(self.path, self.tensors)
+
+
+class Load:
+    """Opening a file, and repacking each quantized tensor for its first product."""
+
+    params, param_names, teardown = Save.params, Save.param_names, Save.teardown
+
+    def setup(self, container: str) -> None:
+        self.x = np.ones(1024, np.float32)
+        q = nmm.quantize(np.ones((1024, 1024), np.float32), "q4_0")
+        nmm.qmatmul(self.x, q)
+        self.folder = tempfile.TemporaryDirectory()
+        self.path = Path(self.folder.name) / f"model.{container}"
+        nmm.save(self.path, {f"w{index}": q for index in range(64)})
+
+    def time_open(self, container: str) -> None:
+        nmm.load(self.path)
+
+    def time_first_products(self, container: str) -> None:
+        for q in nmm.load(self.path).values():
+            nmm.qmatmul(self.x, q)
+
+    peakmem_first_products = time_first_products
