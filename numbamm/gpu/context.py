@@ -54,9 +54,9 @@ class Context:
             exits.enter_context(self.device.selected())
             outer = self.device.current_stream()
             if self._stream and not self._thread.exits:
-                if outer.ptr:  # CUDA itself keeps order with the default stream
+                if outer.ptr:  # CUDA itself has it follow the default stream
                     self.follow(self._stream, outer)
-                    exits.callback(self.follow, outer, self._stream)
+                exits.callback(self.follow, outer, self._stream)
                 exits.enter_context(self._stream)
             exits.callback(self.pool.after_call)
             if not self.config.enable_async:

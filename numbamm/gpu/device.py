@@ -1,6 +1,7 @@
 """The only module that calls CuPy, apart from the methods of the streams and pools it hands out."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from importlib import metadata
@@ -17,6 +18,7 @@ from .tensor import Tensor
 Stream: TypeAlias = Any
 Function: TypeAlias = Callable[..., None]  # takes the grid, the block and the arguments
 
+_CUPY = "cupy"
 _INSTALL = 'pip install "numbamm[cuda13]", or "numbamm[cuda12]" for a CUDA 12 driver'
 _OLDEST = 8, 0
 
@@ -24,18 +26,17 @@ _OLDEST = 8, 0
 def import_cupy() -> Any:
     try:
         metadata.version("numba-cuda")
-        import cupy
+        return importlib.import_module(_CUPY)
     except ImportError as error:
         cause = str(error).strip().partition("\n")[0]
         raise GpuUnavailableError(
             f"the GPU needs CuPy and numba-cuda: {_INSTALL} ({cause})"
         ) from None
-    return cupy
 
 
 def is_device_array(value: Any) -> bool:
     """If CuPy isn't loaded, nothing is one of its arrays."""
-    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return isinstance(value, getattr(sys.modules.get(_CUPY), "ndarray", ()))
 
 
 def adopt(array: Any) -> Tensor:

@@ -2,19 +2,23 @@
 
 import contextlib
 import functools
+import shutil
 import sys
 from unittest import mock
 
 import pytest
 
 import numbamm as nmm
-from numbamm.gpu import compiler
+from numbamm.gpu import compiler, device
 from numbamm.gpu.context import Context
 from numbamm.ops import placement
 
 from . import stand_in
 
-has_hardware = functools.cache(nmm.gpu_available)
+
+@functools.cache
+def has_hardware():
+    return shutil.which("nvidia-smi") is not None and nmm.gpu_available()  # CuPy is slow to load
 
 
 @contextlib.contextmanager
@@ -25,7 +29,8 @@ def interpreted():
         return compiler.to_ptx(kernel, capability).text.encode()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "cupy", stand_in.cupy)
+        patch.setitem(sys.modules, "cupy_stand_in", stand_in.cupy)
+        patch.setattr(device, "_CUPY", "cupy_stand_in")
         patch.setattr(compiler, "to_cubin", leave_as_ptx)
         fresh = functools.cache(placement._default_context.__wrapped__)
         patch.setattr(placement, "_default_context", fresh)

@@ -22,6 +22,7 @@ FEW_ROWS = 4
 _BYTES = {np.dtype(np.int8), np.dtype(np.uint8)}
 _LONG_DEPTH = 128  # below this a block's threads would have too little to share
 _EDGE_COST = 48  # of loading a line, in products of two
+_CACHED_SIDE = 32  # up to this, the order of loads is not worth another compilation
 _TIMINGS = 3
 
 
@@ -50,7 +51,8 @@ def options(context: Context, types: Types, a: Tensor, b: Tensor) -> Options:
         return _for_few_rows(context, a, b)
     if on_tensor_cores:
         return _for_tensor_cores(context, a, b, can_transpose=is_halves)
-    layouts = is_along_depth(a), is_along_depth(b)
+    is_small = max(*a.shape[-2:], b.shape[-2]) <= _CACHED_SIDE
+    layouts = (True, False) if is_small else (is_along_depth(a), is_along_depth(b))
     shapes = [shape for shape in plain_cores.SHAPES if shape.runs == 1 or types.sums.itemsize == 4]
     return a, b, [Method(_with(plain_cores.multiply, s, *layouts), *s[:2], 2, 256) for s in shapes]
 
