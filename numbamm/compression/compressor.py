@@ -1,21 +1,22 @@
 """Top-k compression with a memory of what has not yet been sent."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..cpu.selection.keys import key_rule
-from ..cpu.selection.rows import from_words, select_rows
-from ..cpu.selection.sources import Carry
-from ..cpu.selection.sparse import commit
-from ..ops.arguments import BFLOAT16, as_array, as_float_array, integer, native, real_number
+from ..gpu.context import Context
+from ..gpu.tensor import Tensor
+from ..ops import placement
+from ..ops.arguments import BFLOAT16, FLOAT_DTYPES, integer, native, real_number
 from . import exchange, state
 from .average import average_gradients
 from .config import GradientCompressionConfig, flag
 from .packet import CompressedGradient
+from .passes import GpuPasses, HostPasses
 from .state import Memory
 from .values import Encoded, working_dtype
 
@@ -26,15 +27,15 @@ class _Step(NamedTuple):
     """A tensor's packet, and all that is needed to commit it. Making one changes no state."""
 
     packet: CompressedGradient
-    gradient: NDArray[Any]
     memory: Memory
-    unsent: NDArray[Any] | None  # the values' rounding errors
+    commit: Callable[[], None] | None  # updates the memory's arrays
 
 
 class GradientCompressor:
     """Keeps the largest elements of each gradient, and carries the rest into the next step.
 
     Each worker has its own, used by one thread at a time. A call that raises changes nothing.
+    For CuPy gradients, or in a `Gpu` block, the work and the residuals are on the GPU.
 
     Parameters
     ----------
@@ -188,43 +189,44 @@ class GradientCompressor:
 
     def _step(self, call: str, name: str, value: Any) -> _Step:
         label = "the gradient" if name == _UNNAMED else f"gradient {name!r}"
+        context = placement.context_for(call, value)
         array = _as_gradient(call, label, value)
-        memory = self._memory(f"{call}: {label}", name, array)
-        flat = np.ascontiguousarray(array, native(array.dtype)).reshape(-1)
-        indices, values = self._select(flat, memory)
+        memory = self._memory(f"{call}: {label}", name, array, context)
+        given = array, memory, self._momentum
+        work = HostPasses(*given) if context is None else GpuPasses(context, *given)
+        k = self._count(array.size, memory.steps)
+        if k == 0 or (k == array.size and not self._fields):
+            indices, values = None, work.whole()
+        else:
+            indices, values = work.select(k)
         with np.errstate(invalid="ignore"):  # bfloat16 warns of a NaN
             if not np.isfinite(values).all():
-                raise ValueError(f"{call}: {label} {_why_not_finite(array)}")
+                reason = _why_not_finite(work.whole().reshape(array.shape))
+                raise ValueError(f"{call}: {label} {reason}")
         encoded = Encoded.of(values, values.dtype if self._rounding is None else self._rounding)
         packet = CompressedGradient._adopt(indices, encoded, array.shape)
         if packet is None:
             raise ValueError(f"{call}: {label} has a value too large to send as {self._rounding}")
-        unsent = values - packet.values if self._fields and self._rounding is not None else None
-        return _Step(packet, flat, memory, unsent)
+        if not (self._fields and k):
+            return _Step(packet, memory, None)
+        unsent = None if self._rounding is None else values - packet.values
+        return _Step(packet, memory, work.prepare_commit(unsent))
 
-    def _memory(self, subject: str, name: str, array: NDArray[Any]) -> Memory:
+    def _memory(
+        self, subject: str, name: str, array: NDArray[Any] | Tensor, context: Context | None
+    ) -> Memory:
+        """The tensor's memory, where this step runs."""
         memory, dtype = self._memories.get(name), working_dtype(array.dtype)
         if memory is not None and memory.shape == array.shape:
             if memory.residual is not None and memory.residual.dtype != dtype:
                 residual = f"its residual is {memory.residual.dtype}"
                 raise TypeError(f"{subject} is {array.dtype}, but {residual}; convert it")
-            return memory
+            return memory.on(context)
         if memory is not None and (self._fields or name != _UNNAMED):
             raise ValueError(f"{subject} has shape {array.shape}, but it had {memory.shape} before")
-        zeros = {field: np.zeros(array.shape, dtype) for field in self._fields}
-        return Memory(array.shape, 0, **zeros)
-
-    def _select(
-        self, flat: NDArray[Any], memory: Memory
-    ) -> tuple[NDArray[np.int64] | None, NDArray[Any]]:
-        """The top k of gradient plus carry. If any of those is not finite, nor is one of these."""
-        k = self._count(flat.size, memory.steps)
-        if k == 0 or (k == flat.size and not self._fields):
-            return None, flat.copy()
-        dtype = working_dtype(flat.dtype) if self._fields else flat.dtype
-        rule = key_rule(dtype, "magnitude", nan_first=True)
-        words, indices = select_rows(flat, k, rule, False, self._carry(memory))
-        return indices.reshape(-1), from_words(words, dtype).reshape(-1)
+        with context or nullcontext():
+            zeros = {field: (context or np).zeros(array.shape, dtype) for field in self._fields}
+        return Memory(array.shape, 0, context=context, **zeros)
 
     def _count(self, size: int, steps: int) -> int:
         fraction = self._config.top_k_fraction if self._config.enabled else 1.0
@@ -232,13 +234,10 @@ class GradientCompressor:
             fraction **= (steps + 1) / (self._warmup_steps + 1)
         return min(size, max(1, math.ceil(size * fraction)))
 
-    def _carry(self, memory: Memory) -> Carry:
-        return Carry(memory.residual, memory.velocity, self._momentum)
-
     def _commit(self, steps: dict[str, _Step]) -> None:
-        for name, (packet, gradient, memory, unsent) in steps.items():
-            if self._fields and gradient.size:
-                commit(gradient, self._carry(memory), packet.indices, unsent)
+        for name, (_, memory, commit) in steps.items():
+            if commit is not None:
+                commit()
             memory.steps += 1
             self._memories[name] = memory
 
@@ -247,11 +246,14 @@ def _as_given(gradient: Any, results: dict[str, Any]) -> Any:
     return results if isinstance(gradient, Mapping) else results.popitem()[1]
 
 
-def _as_gradient(call: str, label: str, value: Any) -> NDArray[Any]:
-    array = as_array(call, label, value)
+def _as_gradient(call: str, label: str, value: Any) -> NDArray[Any] | Tensor:
+    array = placement.operand(call, label, value)
     if isinstance(value, list | tuple) and array.dtype.kind == "i":  # as in [4, -3, 2, 1]
-        return array.astype(np.float64)
-    return as_float_array(call, label, array)
+        return np.asarray(array, np.float64)
+    if native(array.dtype) not in FLOAT_DTYPES:
+        allowed = "float16, bfloat16, float32 or float64"
+        raise TypeError(f"{call}: {label} must be {allowed}, got {array.dtype}")
+    return array
 
 
 def _value_dtype(call: str, given: Any) -> np.dtype[Any] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
+from ..gpu.context import Context
 from ..ops.arguments import as_array, native
 from .wire import is_possible_shape
 
@@ -20,17 +21,32 @@ _CALL = "GradientCompressor.load_state_dict"
 class Memory:
     shape: tuple[int, ...]
     steps: int = 0
-    residual: NDArray[Any] | None = None  # contiguous and of `shape`, as is the velocity
-    velocity: NDArray[Any] | None = None
+    residual: Any = None  # contiguous and of `shape`, as is the velocity
+    velocity: Any = None
+    context: Context | None = None  # whose `Tensor`s they are, or None for NumPy's arrays
 
     def __post_init__(self) -> None:
         # Kernels write to these, and unpickling may lend read-only memory, as Ray and joblib do.
         for field in _ARRAYS:
-            if (array := getattr(self, field)) is not None:
+            if isinstance(array := getattr(self, field), np.ndarray):
                 setattr(self, field, np.require(array, requirements=["C", "W"]))
 
+    def on(self, context: Context | None) -> "Memory":
+        """Itself if it is there already, and otherwise a copy on that GPU or on the host."""
+        if context is self.context:
+            return self
+        arrays = self.residual, self.velocity
+        if self.context is not None:
+            with self.context:
+                arrays = tuple(None if a is None else self.context.read(a) for a in arrays)
+        if context is not None:
+            with context:
+                arrays = tuple(None if a is None else context.tensor(a) for a in arrays)
+        return Memory(self.shape, self.steps, *arrays, context)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self.shape, self.steps, self.residual, self.velocity)
+        host = self.on(None)
+        return Memory, (self.shape, self.steps, host.residual, host.velocity)
 
 
 def save(memories: Mapping[str, Memory]) -> dict[str, NDArray[Any]]:
@@ -38,9 +54,10 @@ def save(memories: Mapping[str, Memory]) -> dict[str, NDArray[Any]]:
     for name, memory in memories.items():
         state[f"shape/{name}"] = np.array([len(memory.shape), *memory.shape], np.int64)
         state[f"steps/{name}"] = np.array([memory.steps], np.int64)
+        host = memory.on(None)
         for field in _ARRAYS:
-            if (array := getattr(memory, field)) is not None:
-                state[f"{field}/{name}"] = array.copy()
+            if (array := getattr(host, field)) is not None:
+                state[f"{field}/{name}"] = array.copy() if host is memory else array
     return state
 
 
@@ -73,7 +90,7 @@ def _memory(state: Mapping[str, Any], name: str, fields: tuple[str, ...]) -> Mem
     arrays = {field: _floats(state, f"{field}/{name}", shape) for field in fields}
     if len({array.dtype for array in arrays.values()}) > 1:
         raise FormatError(f"{_CALL}: the residual and velocity of {name!r} differ in dtype")
-    return Memory(shape, steps[0], **arrays)
+    return Memory(shape, steps[0], *arrays.values())
 
 
 def _integers(state: Mapping[str, Any], key: str) -> list[int]:

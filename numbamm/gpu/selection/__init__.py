@@ -1,0 +1,1 @@
+"""Exact top-k by radix selection, and the dense passes of gradient compression."""

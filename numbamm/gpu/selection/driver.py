@@ -1,0 +1,163 @@
+"""Chooses and launches the kernels of top-k. The host never waits to hear from them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..context import Context
+from ..tensor import Tensor
+from . import compaction, long_rows, sort
+from .digits import BINS, LOADS
+from .medium_rows import select_row
+from .scans import scan_lines
+from .short_rows import LONGEST_RANKED, rank
+
+_SHORT, _MEDIUM = 128, 1 << 16  # the longest rows for `rank`, and for one block
+_ROWS = 65535  # the most that a grid's second axis holds
+_SAMPLES, _MARGIN = 1 << 15, 4  # The margin is in standard deviations.
+_BLOCKS = 16  # for each multiprocessor
+
+
+class _Source(NamedTuple):
+    """The first arguments of the kernels that read long rows."""
+
+    data: Tensor
+    length: int
+    shortlist: Tensor | None = None
+    room: int = 0
+    listed: Tensor | None = None
+
+
+def select_rows(
+    context: Context, data: Tensor, rule: int, best_first: bool, values: Tensor, indices: Tensor
+) -> None:
+    """Fill (rows, k) `values` and int64 `indices` from (rows, length) `data`; all contiguous."""
+    if data.shape[1] <= _SHORT:
+        _rank(context, data, None, rule, best_first, values, indices)
+        return
+    for first in range(0, data.shape[0], _ROWS):
+        rows, *results = (array[first : first + _ROWS] for array in (data, values, indices))
+        select = _select_medium if data.shape[1] <= _MEDIUM else _select_long
+        if not best_first or values.shape[1] == 1:
+            select(context, rows, rule, *results)
+            continue
+        spare = [context.empty(array.shape, array.dtype) for array in results]
+        if values.shape[1] <= LONGEST_RANKED:
+            select(context, rows, rule, *spare)
+            _rank(context, spare[0], spare[1], rule, True, *results)
+            continue
+        # Each byte moves them across, and the last must end in the results.
+        here, there = (spare, results) if data.dtype.itemsize % 2 else (results, spare)
+        select(context, rows, rule, *here)
+        for level in reversed(range(data.dtype.itemsize)):
+            _sort_by_byte(context, level, rule, here, there)
+            here, there = there, here
+
+
+def _rank(
+    context: Context,
+    data: Tensor,
+    given: Tensor | None,
+    rule: int,
+    best_first: bool,
+    values: Tensor,
+    indices: Tensor,
+) -> None:
+    (rows, length), k = data.shape, values.shape[1]
+    blocks = -(-rows // (LONGEST_RANKED // length))
+    arguments = data, given, values, indices, rows, length, k, int(best_first), rule
+    context.launch(rank(data.dtype.itemsize), blocks, *arguments)
+
+
+def _select_medium(
+    context: Context, data: Tensor, rule: int, values: Tensor, indices: Tensor
+) -> None:
+    (rows, length), k = data.shape, values.shape[1]
+    context.launch(select_row(data.dtype.itemsize), rows, data, values, indices, length, k, rule)
+
+
+def _select_long(
+    context: Context, data: Tensor, rule: int, values: Tensor, indices: Tensor
+) -> None:
+    rows, k, size = data.shape[0], values.shape[1], data.dtype.itemsize
+    source, listed_indices = _shortlisted(context, data, k, rule)
+    levels = context.zeros((rows, size, long_rows.LEVEL), np.int64)
+    thresholds = context.empty((rows,), np.int64)
+    blocks = _blocks(context, data, long_rows.THREADS * LOADS)
+    for level in range(size + 1):
+        grid = blocks if level < size else 1, rows
+        context.launch(long_rows.narrow(size), grid, *source, levels, thresholds, k, level, rule)
+    _compact(context, source, listed_indices, thresholds, k, rule, values, indices, None)
+
+
+def _sampling(length: int, k: int) -> tuple[int, int, int]:
+    """How many to sample, the rank among them of a floor that k nearly always reach, and room."""
+    count = min(_SAMPLES, length // 16)
+    expected = count * k / length
+    floor = math.ceil(expected + _MARGIN * (math.sqrt(expected) + 1))
+    return count, floor, math.ceil((floor + _MARGIN * (math.sqrt(floor) + 1)) * length / count)
+
+
+def _shortlisted(
+    context: Context, data: Tensor, k: int, rule: int
+) -> tuple[_Source, Tensor | None]:
+    """In one pass, list the elements that reach a sampled floor, and their indices.
+
+    If the sample misleads, a row gets no list, and the later kernels read all of it.
+    """
+    (rows, length), size = data.shape, data.dtype.itemsize
+    whole, (count, floor, room) = _Source(data, length), _sampling(length, k)
+    if room > length // 4:
+        return whole, None
+    samples, floors = context.empty((rows, count), data.dtype), context.empty((rows,), np.int64)
+    grid = -(-count // long_rows.THREADS), rows
+    context.launch(long_rows.sample(size), grid, data, length, samples, count, length // count)
+    context.launch(select_row(size), rows, samples, None, floors, count, floor, rule)
+    values, indices = (context.empty((rows, room), dtype) for dtype in (data.dtype, np.int64))
+    listed = context.empty((rows,), np.int64)
+    _compact(context, whole, None, floors, k, rule, values, indices, listed)
+    return _Source(data, length, values, room, listed), indices
+
+
+def _compact(
+    context: Context,
+    source: _Source,
+    listed_indices: Tensor | None,
+    thresholds: Tensor,
+    k: int,
+    rule: int,
+    values: Tensor,
+    indices: Tensor,
+    kept: Tensor | None,
+) -> None:
+    (rows, length), size = source.data.shape, source.data.dtype.itemsize
+    blocks = _blocks(context, source.data, compaction.WARPS * compaction.CHUNK)
+    parts, chunks = blocks * compaction.WARPS, -(-length // compaction.CHUNK)
+    marks = context.empty((rows, chunks, compaction.CHUNK // 8), np.uint8)
+    counts = context.empty((rows, 2, parts + 1), np.int64)
+    common = *source, thresholds, marks, counts, rule
+    context.launch(compaction.mark(size), (blocks, rows), *common)
+    context.launch(scan_lines(), 2 * rows, counts, parts)
+    results = values, indices, values.shape[1], kept
+    context.launch(compaction.gather(size), (blocks, rows), *common, listed_indices, k, *results)
+
+
+def _blocks(context: Context, data: Tensor, least: int) -> int:
+    """Blocks for each row: enough to fill the device, each with `least` elements or more."""
+    rows, length = data.shape
+    filling = -(-_BLOCKS * context.device.multiprocessors // rows)
+    return min(max(filling, (length >> 30) + 1), -(-length // least))
+
+
+def _sort_by_byte(
+    context: Context, level: int, rule: int, given: list[Tensor], out: list[Tensor]
+) -> None:
+    values, indices = given
+    (rows, length), size = values.shape, values.dtype.itemsize
+    spans = -(-length // sort.SPAN)
+    table = context.empty((rows, BINS, spans + 1), np.int64)
+    grid, common = (-(-spans // sort.WARPS), rows), (values, length, table, level, rule)
+    context.launch(sort.count_spans(size), grid, *common)
+    context.launch(scan_lines(), rows * BINS, table, spans)
+    context.launch(sort.scatter_spans(size), grid, *common, indices, *out)

@@ -1,0 +1,65 @@
+"""Rows that fit a block: each element's rank is the number that are better."""
+
+import numpy as np
+
+from ..kernel import Program, kernel
+from ..simt import (
+    Bytes,
+    Int32,
+    Int64,
+    Int64s,
+    Var,
+    barrier,
+    block_index,
+    constant,
+    loop,
+    shared,
+    thread_index,
+    when,
+    where,
+)
+from .keys import EVERY_SIZE, Keys, elements
+from .scans import block_scan
+
+LONGEST_RANKED = 1024
+
+
+@kernel(EVERY_SIZE)
+def rank(size: int) -> Program:
+    """A block takes as many whole rows as it has threads for. Null `indices` count from 0."""
+
+    def body(
+        data: Bytes,
+        indices: Int64s,
+        out_values: Bytes,
+        out_indices: Int64s,
+        rows: Int64,
+        length: Int32,
+        k: Int32,
+        best_first: Int32,
+        rule: Int64,
+    ) -> None:
+        keys, thread = Keys(rule, size), thread_index()
+        rows_here = constant(LONGEST_RANKED, np.int32) // length
+        first_row = block_index().to(np.int64) * rows_here.to(np.int64)
+        row, column = thread // length, thread % length
+        present = (row < rows_here) & (first_row + row.to(np.int64) < rows)
+        place = first_row * length.to(np.int64) + thread.to(np.int64)
+        bits = (elements(data, size) + place).load_if(present)
+        rivals = shared(keys.dtype, LONGEST_RANKED)
+        rivals[thread] = key = keys(bits)
+        barrier()
+        better = Var(constant(0, np.int32))
+        for other in loop(where(present, length, 0)):
+            rival = rivals[thread - column + other]
+            better.value += ((rival > key) | (rival == key) & (other < column)).to(np.int32)
+        chosen = present & (better.value < k)
+        in_order, _ = block_scan(chosen.to(np.int32), LONGEST_RANKED)
+        with when(chosen):
+            slot = where(best_first != 0, row * k + better.value, in_order).to(np.int64)
+            slot += first_row * k.to(np.int64)
+            elements(out_values, size)[slot] = bits
+            given = (indices + place).load_if(~indices.is_null())
+            out_indices[slot] = where(indices.is_null(), column.to(np.int64), given)
+
+    return Program(body, LONGEST_RANKED)

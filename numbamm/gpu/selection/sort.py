@@ -1,0 +1,129 @@
+"""A stable radix sort of many results, best first: for each byte, count, sum and scatter.
+
+A warp takes `SPAN` elements. The table has a line for each bin of each row, and a count in it for
+each warp.
+"""
+
+import numpy as np
+
+from ..kernel import Program, kernel
+from ..simt import (
+    WARP,
+    Bytes,
+    Int32,
+    Int64,
+    Int64s,
+    Pointer,
+    Value,
+    ballot,
+    block_index,
+    constant,
+    lane_index,
+    loop,
+    minimum,
+    popcount,
+    return_if,
+    shared,
+    warp_barrier,
+    warp_index,
+    when,
+    where,
+)
+from .digits import BINS, bin_of
+from .keys import EVERY_SIZE, Keys, elements
+from .scans import lanes_before, warp_scan
+
+WARPS, SPAN = 4, 1024
+_LOADS = 4  # in flight for each thread
+
+
+class _Span:
+    """In a kernel: a warp's elements. A warp that has none ends here."""
+
+    def __init__(self, length: Value, table: Pointer) -> None:
+        row = block_index(1).to(np.int64)
+        self._number = (block_index() * WARPS + warp_index()).to(np.int64)
+        self._spans = (length + SPAN - 1) // SPAN
+        return_if(self._number >= self._spans)
+        self.row_start = row * length
+        self.start = self.row_start + self._number * SPAN
+        self.length = minimum(length - self._number * SPAN, SPAN).to(np.int32)
+        self._table = table + row * BINS * (self._spans + 1)
+
+    def count(self, bin: Value) -> Pointer:
+        return self._table + bin.to(np.int64) * (self._spans + 1) + self._number
+
+    def total(self, bin: Value) -> Value:
+        return self.count(bin)[self._spans - self._number]
+
+    def fetch(self, array: Pointer, first: Value) -> list[Value]:
+        places = (first + step * WARP + lane_index() for step in range(_LOADS))
+        return [(array + self.start)[minimum(place, self.length - 1)] for place in places]
+
+    def has(self, first: Value, step: int) -> Value:
+        return first + step * WARP + lane_index() < self.length
+
+
+@kernel(dict.fromkeys(EVERY_SIZE, "ATOMS"))
+def count_spans(size: int) -> Program:
+    def body(values: Bytes, length: Int64, table: Int64s, level: Int32, rule: Int64) -> None:
+        keys, span = Keys(rule, size), _Span(length, table)
+        bins = shared(np.uint32, WARPS * BINS) + warp_index() * BINS
+        for bin in range(0, BINS, WARP):
+            bins[bin + lane_index()] = 0
+        warp_barrier()
+        for first in loop(span.length, step=WARP * _LOADS):
+            for step, bits in enumerate(span.fetch(elements(values, size), first)):
+                with when(span.has(first, step)):
+                    (bins + bin_of(keys(bits), keys.shift(level))).atomic("add", 1)
+        warp_barrier()
+        for bin in range(0, BINS, WARP):
+            span.count(bin + lane_index())[0] = bins[bin + lane_index()]
+
+    return Program(body, WARPS * WARP)
+
+
+@kernel(dict.fromkeys(EVERY_SIZE, "VOTE"))
+def scatter_spans(size: int) -> Program:
+    def body(
+        values: Bytes,
+        length: Int64,
+        table: Int64s,
+        level: Int32,
+        rule: Int64,
+        indices: Int64s,
+        out_values: Bytes,
+        out_indices: Int64s,
+    ) -> None:
+        keys, span = Keys(rule, size), _Span(length, table)
+        next_slot = shared(np.int64, WARPS * BINS) + warp_index() * BINS
+        mine = [lane_index() * (BINS // WARP) + step for step in range(BINS // WARP)]
+        totals = [span.total(bin) for bin in mine]
+        start = span.row_start + warp_scan(sum(totals[1:], totals[0]))[0]
+        for bin, total in zip(mine, totals, strict=True):
+            next_slot[bin] = start + span.count(bin)[0]
+            start += total
+        for first in loop(span.length, step=WARP * _LOADS):
+            loaded = span.fetch(elements(values, size), first), span.fetch(indices, first)
+            for step, (bits, index) in enumerate(zip(*loaded, strict=True)):
+                present, bin = span.has(first, step), bin_of(keys(bits), keys.shift(level))
+                alike = _lanes_alike(bin) & ballot(present)
+                warp_barrier()
+                slot = next_slot[bin] + lanes_before(alike).to(np.int64)
+                warp_barrier()
+                with when(present):
+                    elements(out_values, size)[slot], out_indices[slot] = bits, index
+                    with when(lanes_before(alike) == 0):
+                        next_slot[bin] = slot + popcount(alike).to(np.int64)
+
+    return Program(body, WARPS * WARP)
+
+
+def _lanes_alike(bin: Value) -> Value:
+    """The lanes with this one's bin, by a ballot for each bit."""
+    alike = constant(-1, np.uint32)
+    for bit in range(8):
+        is_set = bin & 1 << bit != 0
+        lanes = ballot(is_set)
+        alike &= where(is_set, lanes, ~lanes)
+    return alike
