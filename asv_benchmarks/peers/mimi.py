@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 import numbamm as nmm
 from numbamm.moshi.audio import AudioReader
-from numbamm.moshi.mimi import Mimi
+from numbamm.moshi import Mimi
 
 from .timing import memory_read_rate, print_table, race
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numbamm.moshi.mimi import Mimi
+from numbamm.moshi import Mimi
 
 _WINDOW_FRAMES = 125
 

@@ -117,9 +117,10 @@ class AudioReader:
         try:
             return Sequential(_library_path(self._path))
         except self._soundfile.LibsndfileError as error:
-            raise self._refusal(
-                f"it is damaged, or not WAV, FLAC, Ogg, MP3 or the like ({error.error_string})"
-            ) from None
+            # Of a damaged MP3, libsndfile says that it doesn't exist.
+            detail = "" if "not exist" in error.error_string else f" ({error.error_string})"
+            problem = f"it is damaged, or not WAV, FLAC, Ogg, MP3 or the like{detail}"
+            raise self._refusal(problem) from None
 
     def _read(self) -> NDArray[np.float32]:
         file = self._file

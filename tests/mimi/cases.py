@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from numbamm.moshi.mimi import Mimi
+from numbamm.moshi import Mimi
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = {"kyutai": 5, "transformers": 4}  # and their codebooks

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numbamm.moshi.mimi import Mimi
+from numbamm.moshi import Mimi
 from tests.processes import run_python
 
 from .cases import FIXTURES, SMALL, check_small, small

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import numbamm as nmm
-from numbamm.moshi.mimi import Mimi
+from numbamm.moshi import Mimi
 
 from .cases import FIXTURES, small
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from numbamm.moshi.mimi import Mimi
+from numbamm.moshi import Mimi
 
 from .cases import FIXTURES, decibels, speech
 

@@ -13,7 +13,7 @@ from ...cpu.codec.product import Matrix
 from ...cpu.transformer.ring import MAX_HEAD_SIZE
 from ...cpu.transformer.rows import Rows
 from ...io.checkpoint import Checkpoint
-from ...io.files import quoted, refusal
+from ...io.files import quoted, refusal, release_pages
 from ...ops.arguments import FLOAT_DTYPES
 from .config import Config
 from .layouts import LAYOUTS
@@ -186,6 +186,7 @@ class _Reader:
     def _read(self, name: str, *shape: int) -> Rows:
         if name not in self._tensors:
             raise refusal(self._path, f"Mimi's tensor {quoted(name)} is missing")
+        release_pages()  # those of earlier tensors, which are packed by now
         tensor = self._tensors[name]
         if not isinstance(tensor, np.ndarray) or tensor.dtype not in FLOAT_DTYPES:
             raise refusal(self._path, f"{quoted(name)} must hold floats of 16 bits or more")

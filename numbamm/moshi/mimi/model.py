@@ -20,7 +20,7 @@ class Mimi:
     Examples
     --------
     >>> import numpy as np
-    >>> from numbamm.moshi.mimi import Mimi
+    >>> from numbamm.moshi import Mimi
     >>> mimi = Mimi.load("kyutai/mimi", codebooks=8)
     >>> codes = mimi.encode(np.sin(np.arange(mimi.sample_rate) / 10) / 4)
     >>> codes.shape, mimi.decode(codes).shape

@@ -68,7 +68,7 @@ class MimiStream:
     Examples
     --------
     >>> import numpy as np
-    >>> from numbamm.moshi.mimi import Mimi
+    >>> from numbamm.moshi import Mimi
     >>> stream = Mimi.load("kyutai/mimi").stream()
     >>> stream.encode_step(np.zeros(1000, np.float32)).shape
     (8, 0)
