@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 import numbamm as nmm
-from numbamm.moshi.audio import AudioReader
 from numbamm.moshi import Mimi
+from numbamm.moshi.audio import AudioReader
 
 from .timing import memory_read_rate, print_table, race
 

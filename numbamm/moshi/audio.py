@@ -16,8 +16,6 @@ from ..io.atomic import replacing
 from ..io.files import printable, quoted
 from ..ops.arguments import as_float_array, integer
 
-__all__ = ["AudioReader", "writing_audio"]
-
 _LEAST_RATE, _MOST_RATE = 100, 10_000_000
 _BLOCK_VALUES = 1 << 16  # also well below the size at which the Vorbis encoder overflows its stack
 _UNKNOWN_LENGTH = 1 << 48  # libsndfile says so with a huge number

@@ -9,7 +9,9 @@ _COMMANDS = {"run": run_model, "codec": codec}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(dest="moshi_command", required=True)
+    commands = parser.add_subparsers(
+        dest="moshi_command", metavar=f"{{{','.join(_COMMANDS)}}}", required=True
+    )
     for name, module in _COMMANDS.items():
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -49,7 +49,8 @@ class Matrix:
     """
 
     def __init__(self, weight: Rows, bias: Rows | None = None) -> None:
-        self.outputs, self.depth = weight.shape
+        self.outputs: int = weight.shape[0]
+        self.depth: int = weight.shape[1]
         self.groups = -(-self.outputs // _GROUP)
         if spare := -self.outputs % _GROUP:
             weight = np.pad(weight, ((0, spare), (0, 0)))

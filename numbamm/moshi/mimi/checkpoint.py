@@ -55,13 +55,13 @@ class _Reader:
         frame_size = math.prod(strides) * stride
         if frame_size > _MAX_FRAME_SIZE:
             raise refusal(self._path, f"a frame may have {_MAX_FRAME_SIZE} samples at most")
-        encoder = [
+        encoder: list[Layer] = [
             *convolutions,
             self._transformer("encoder", width, stride),
             Convolution(_by_taps(weight, None), width, Activation.NONE, stride, edge=True),
         ]
         taps = self._read(f"{layout.upsample}.weight", width, 1, 2 * stride)
-        decoder = [
+        decoder: list[Layer] = [
             Upsampling(taps.T.reshape(2, stride, width).copy()),
             self._transformer("decoder", width, stride),
             *self._decoder(width, strides[::-1]),
@@ -173,7 +173,7 @@ class _Reader:
                 total = self._read(sums(index), size, len(narrow))
                 size, book = len(total), f"quantizer.{branch}.{layout.book.format(index)}"
                 usage = np.maximum(self._read(f"{book}.cluster_usage", size), _LEAST_USAGE)
-                books.append(codebook(total / usage[:, None]))
+                books.append(codebook(np.divide(total, usage[:, None])))
             quantizers.append(Quantizer(Matrix(narrow), books, Matrix(widen[..., 0])))
             seen += count
         if wanted > seen:

@@ -77,7 +77,8 @@ class Convolution:
         return out
 
 
-class ResidualBlock(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ResidualBlock:
     narrow: Convolution
     widen: Convolution
 

@@ -12,6 +12,8 @@ from ...cpu.transformer.rows import Rows
 from ...ops.arguments import as_array, as_float_array
 from .network import MOST_FRAMES, Codes, Layer, Network, State, Transformer
 
+_LOUDEST = 1e6  # far above any audio, and far enough below what would overflow a layer
+
 
 class _Direction:
     """Frames in and frames out, along the last axis, a few at a time so that memory is flat."""
@@ -141,9 +143,6 @@ class MimiStream:
             )
         with self._decoding:
             return self._decoder.convert(codes)
-
-
-_LOUDEST = 1e6  # far above any audio, and far enough below what would overflow a layer
 
 
 def _checked_samples(call: str, pcm: ArrayLike) -> NDArray[Any]:
