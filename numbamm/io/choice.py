@@ -45,10 +45,10 @@ def _is_weights(name: str) -> bool:
 
 def _models(files: Collection[str]) -> list[str]:
     """One name for each model: an index stands for the shards beside it, a part for the rest."""
-    indexed = {dirname(name) for name in files if name.endswith(_INDEX)}
+    indexed = {dirname(name) for name in files if name.lower().endswith(_INDEX)}
     by_first_part: dict[str, str] = {}
     for name in sorted(files):
-        if not (name.endswith(".safetensors") and dirname(name) in indexed):
+        if not (name.lower().endswith(".safetensors") and dirname(name) in indexed):
             by_first_part.setdefault(part_name(name, 0), name)
     return list(by_first_part.values())
 

@@ -208,6 +208,12 @@ class TestRecognition:
         q = nmm.load(write(tmp_path, None, tensors))["mlp2_weight"]
         np.testing.assert_array_equal(decode(q), weights)
 
+    @pytest.mark.parametrize("model", ["awq-gemm", "gptq-4bit"])
+    def test_a_config_that_names_no_method(self, tmp_path, model):
+        config, tensors = raw(model)
+        del config["quantization_config"]["quant_method"]
+        assert nmm.load(write(tmp_path, config, tensors))["layer.weight"].format in model
+
     def test_where_configs_are_kept(self, tmp_path):
         config, tensors = raw("awq-gemm")
         self.check(write(tmp_path / "a", {"text_config": config}, tensors), "awq-gemm")

@@ -58,6 +58,9 @@ def test_a_folder_with_one_model(chosen, others):
 def test_an_index_with_another_name_in_a_subfolder():
     _, arrays = write_shards(Path("unet"), "diffusion")
     assert_holds(nmm.load("."), arrays)
+    (index,) = Path("unet").glob("*.json")
+    index.rename(index.with_suffix(".JSON"))
+    assert_holds(nmm.load("."), arrays)
 
 
 def test_filename_chooses_among_models():

@@ -29,7 +29,9 @@ _METHOD_BY_KEY = {
     "load_in_8bit": "bitsandbytes",
     "load_in_4bit": "bitsandbytes",
     "quant_algo": "modelopt",
+    "zero_point": "awq",
     "desc_act": "gptq",
+    "damp_percent": "gptq",
     "group_size": "afq",
 }
 
@@ -65,13 +67,12 @@ def _find(beside: Callable[[str], Settings | None]) -> tuple[Settings | None, st
         return config, "gptq"
     if config := beside("quant_config.json"):
         renamed = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")}
-        return Settings(config.path, renamed | dict(config.values)), "awq" if renamed[
-            "bits"
-        ] else None
-    if (config := beside("hf_quant_config.json")) and config.section("quantization").get(
-        "quant_algo"
-    ):
-        return config.section("quantization"), "modelopt"
+        method = "awq" if renamed["bits"] else None
+        return Settings(config.path, renamed | dict(config.values)), method
+    if config := beside("hf_quant_config.json"):
+        section = config.section("quantization")
+        if section.get("quant_algo"):
+            return section, "modelopt"
     return None, None
 
 
