@@ -2,7 +2,17 @@
 
 
 class FormatError(ValueError):
-    """A file or a byte string is damaged, or is in a format that numbamm does not read."""
+    """A file or a byte string is damaged, or is in a format that numbamm does not read.
+
+    Examples
+    --------
+    >>> import numbamm as nmm
+    >>> try:
+    ...     nmm.CompressedGradient.from_bytes(b"damaged")
+    ... except nmm.FormatError as error:
+    ...     print(isinstance(error, ValueError))
+    True
+    """
 
     __module__ = "numbamm"
 

@@ -1,10 +1,14 @@
+import re
+
 import gguf
 import numpy as np
 import pytest
 
 import numbamm as nmm
-from numbamm.formats.table import LAYOUTS
+from numbamm.cpu.quantize.encode import encoder_for
+from numbamm.formats.table import LAYOUTS, find_layout
 from tests.oracle import BEYOND_GGUF_PACKAGE, FIXTURES, GGUF_FORMATS, decode, random_blocks
+from tests.processes import ROOT
 
 
 @pytest.mark.parametrize("name", sorted(set(GGUF_FORMATS) - set(BEYOND_GGUF_PACKAGE)))
@@ -40,3 +44,17 @@ def test_names_are_accepted_in_any_case():
         nmm.FORMATS["q9"]
     with pytest.raises(TypeError):
         nmm.FORMATS["mine"] = None
+
+
+def test_the_docs_table_agrees():
+    page = (ROOT / "docs" / "formats.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \| \d+ \| .* \| (.*) \| .+ \|$", page, re.M)
+    assert [name for name, _, _ in rows] == list(nmm.FORMATS)
+    for name, bits, span in rows:
+        format = nmm.FORMATS[name]
+        assert float(bits) == pytest.approx(format.bits_per_weight, abs=0.006)
+        assert bool(span) == format.can_quantize
+        if span:
+            ends = re.sub("±(.*)", r"-\1 to \1", span).replace(",", "").split(" to ")
+            shares = np.array(ends, float) / encoder_for(find_layout("", name)).limits
+            assert ((shares > 0.9) & (shares <= 1)).all(), name
