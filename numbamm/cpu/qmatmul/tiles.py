@@ -165,7 +165,7 @@ def _add_block(
 ) -> None:
     scheme = scheme_for(layout)
     for index, strip in enumerate(strips):
-        d, dmin = strip.d(), layout.dmin and strip.dmin()
+        d, dmin = strip.d(), strip.dmin() if layout.dmin else _zero(layout)
         minimums = [*map(strip.minimums, range(scheme.minimum_pairs))]
         for cell in range(index, len(sums), len(strips)):
             record = x + cell // len(strips) * scheme.record_size
