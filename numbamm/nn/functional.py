@@ -8,11 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..cpu.transformer import rows
-from ..ops.arguments import as_float_array, as_real_array, integer, native, real_number
+from ..ops.arguments import integer, native, real_number
+from ..ops.operands import find_context, float_operand, real_operand
+from ..ops.placement import Array
 from ..ops.rotation import rotation
+from . import on_gpu
 
 _LAST_POSITION = 1 << 53
 _FLOAT32 = np.dtype(np.float32)
+_NO_TURNS = np.empty((0, 2, 0), _FLOAT32)
 _one_rotation = functools.lru_cache(8)(rotation)  # every layer asks for the same one
 
 
@@ -36,17 +40,19 @@ def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> NDArray[Any]
     >>> nmm.nn.rms_norm(np.float32([3, -3]), [1, 2], eps=0)
     array([ 1., -2.], dtype=float32)
     """
-    values, dtype = as_rows("rms_norm", "x", x, "D")
-    gains = as_real_array("rms_norm", "weight", weight)
+    values = as_rows("rms_norm", "x", x, "D")
+    gains = real_operand("rms_norm", "weight", weight)
     if gains.shape != values.shape[-1:]:
         raise ValueError(f"rms_norm: weight must have shape {values.shape[-1:]}, got {gains.shape}")
     eps = real_number("rms_norm", "eps", eps)
     if not 0 <= eps < math.inf:
         raise ValueError(f"rms_norm: eps must be finite and not negative, got {eps}")
+    if context := find_context("rms_norm", x, weight):
+        return on_gpu.rms_norm(context, values, gains, eps)
     out = np.empty(values.shape, _FLOAT32)
     if out.size:
-        rows.normalise(values, np.ascontiguousarray(gains, _FLOAT32), None, eps, out)
-    return narrowed(out, dtype)
+        rows.normalise(widened(values), widened(gains), None, eps, out)
+    return narrowed(out, values.dtype)
 
 
 def swiglu(x: ArrayLike) -> NDArray[Any]:
@@ -67,13 +73,15 @@ def swiglu(x: ArrayLike) -> NDArray[Any]:
     >>> nmm.nn.swiglu(np.float32([0, 20, 5, 3]))
     array([ 0., 60.], dtype=float32)
     """
-    values, dtype = as_rows("swiglu", "x", x, "2 * D")
+    values = as_rows("swiglu", "x", x, "2 * D")
     if values.shape[-1] % 2:
         raise ValueError(f"swiglu: x's last axis must be even, got shape {values.shape}")
+    if context := find_context("swiglu", x):
+        return on_gpu.swiglu(context, values)
     out = np.empty((*values.shape[:-1], values.shape[-1] // 2), _FLOAT32)
     if out.size:
-        rows.gate(values, out)
-    return narrowed(out, dtype)
+        rows.gate(widened(values), out)
+    return narrowed(out, values.dtype)
 
 
 def rope(
@@ -103,7 +111,7 @@ def rope(
     >>> nmm.nn.rope(np.float32([[[1, 0]]]), offset=1).round(4)
     array([[[0.5403, 0.8415]]], dtype=float32)
     """
-    values, dtype = as_rows("rope", "x", x, "tokens", "heads", "D")
+    values = as_rows("rope", "x", x, "tokens", "heads", "D")
     tokens, heads, size = values.shape[-3:]
     if size % 2:
         raise ValueError(f"rope: x's last axis must be even, got shape {values.shape}")
@@ -117,18 +125,20 @@ def rope(
         raise TypeError(
             f"rope: interleaved must be True or False, got {type(interleaved).__name__}"
         )
-    out, interleaved = np.empty(values.shape, _FLOAT32), bool(interleaved)
+    make, interleaved = _one_rotation if tokens * size <= 1 << 16 else rotation, bool(interleaved)
+    table = make(offset, tokens, size, base, interleaved) if values.size else _NO_TURNS
+    if context := find_context("rope", x):
+        return on_gpu.rope(context, values, table, interleaved)
+    out = np.empty(values.shape, _FLOAT32)
     if out.size:
-        make = _one_rotation if tokens * size <= 1 << 16 else rotation
-        table = make(offset, tokens, size, base, interleaved)
-        rows.rotate(values, heads * size, heads, table, interleaved, out)
-    return narrowed(out, dtype)
+        rows.rotate(widened(values), heads * size, heads, table, interleaved, out)
+    return narrowed(out, values.dtype)
 
 
-def as_rows(call: str, name: str, x: ArrayLike, *axes: str) -> tuple[rows.Rows, np.dtype[Any]]:
-    """Contiguous float32 that ends in these axes, and the dtype that it had."""
-    array = as_float_array(call, name, x)
-    if array.itemsize == 8:
+def as_rows(call: str, name: str, x: ArrayLike, *axes: str) -> Array:
+    """An array, where it lies, that ends in these axes and fits float32."""
+    array = float_operand(call, name, x)
+    if array.dtype.itemsize == 8:
         raise TypeError(
             f"{call}: {name} must be float32, float16 or bfloat16, got float64, whose digits would"
             " be lost; convert it first"
@@ -136,7 +146,11 @@ def as_rows(call: str, name: str, x: ArrayLike, *axes: str) -> tuple[rows.Rows, 
     if array.ndim < len(axes):
         shape = ", ".join(axes)
         raise ValueError(f"{call}: {name} must have shape (..., {shape}), got {array.shape}")
-    return np.ascontiguousarray(array, _FLOAT32), array.dtype
+    return array
+
+
+def widened(array: Any) -> rows.Rows:
+    return np.ascontiguousarray(array, _FLOAT32)
 
 
 def narrowed(result: rows.Rows, dtype: np.dtype[Any]) -> NDArray[Any]:

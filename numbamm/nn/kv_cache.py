@@ -8,8 +8,12 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..cpu.transformer.attention import attend
 from ..cpu.transformer.ring import MAX_HEAD_SIZE, MAX_LENGTH, Ring
-from ..ops.arguments import BFLOAT16, integer, real_number
-from .functional import as_rows, narrowed
+from ..gpu.context import Context
+from ..gpu.transformer.ring import Ring as DeviceRing
+from ..ops.arguments import BFLOAT16, integer, native, real_number
+from ..ops.operands import find_context
+from . import on_gpu
+from .functional import as_rows, narrowed, widened
 
 _CHUNK = 64  # tokens that are stored at once
 _DTYPES = [*map(np.dtype, (np.float16, BFLOAT16, np.int8, np.float32))]
@@ -18,7 +22,8 @@ _DTYPES = [*map(np.dtype, (np.float16, BFLOAT16, np.int8, np.float32))]
 class KVCache:
     """One layer's keys and values, in a ring that keeps the last `length` positions.
 
-    It belongs to one thread at a time. `copy.deepcopy` forks it.
+    It belongs to one thread at a time. `copy.deepcopy` forks it. If it is given its first
+    tokens on a GPU, it moves there for good.
 
     Parameters
     ----------
@@ -52,7 +57,7 @@ class KVCache:
         *,
         batch: int = 1,
     ) -> None:
-        self._ring = Ring(
+        self._ring: Ring | DeviceRing = Ring(
             _size("KVCache", "batch", batch),
             _size("KVCache", "heads", heads),
             _size("KVCache", "head_size", head_size, MAX_HEAD_SIZE),
@@ -61,6 +66,7 @@ class KVCache:
             _CHUNK,
         )
         self._position = np.zeros(1, np.int64)
+        self._device_id: int | None = None
 
     @property
     def position(self) -> int:
@@ -92,10 +98,28 @@ class KVCache:
     def __deepcopy__(self, memo: Any) -> "KVCache":
         ring = self._ring
         copy = KVCache(ring.heads, ring.head_size, ring.length, ring.dtype, batch=ring.batch)
-        for new, old in zip(copy._ring.arrays, ring.arrays, strict=True):
-            new[...] = old
+        if context := self._device_id is not None and find_context("KVCache", resident=self):
+            on_gpu.copy_ring(context, self._ring_on(context), copy._ring_on(context))
+        else:
+            for new, old in zip(copy._ring.arrays, ring.arrays, strict=True):
+                np.copyto(new, old)
         copy._position[0] = self.position
         return copy
+
+    def _ring_on(self, context: Context) -> DeviceRing:
+        ring = self._ring
+        if isinstance(ring, DeviceRing):
+            return ring
+        if self.position:
+            raise ValueError(
+                f"attention: this call is on a GPU, but the cache holds {self.position} positions"
+                " on the host; reset it, or use another"
+            )
+        with context:
+            sizes = ring.batch, ring.heads, ring.head_size, ring.length
+            self._ring = DeviceRing(context, *sizes, ring.dtype, _CHUNK)
+        self._device_id = context.device.id
+        return self._ring
 
 
 def attention(
@@ -132,9 +156,9 @@ def attention(
     >>> nmm.nn.attention(0 * v, v, v).ravel()  # equal scores give a running mean
     array([2., 3., 5.], dtype=float32)
     """
-    queries, dtype = as_rows("attention", "q", q, "tokens", "heads", "D")
-    keys, _ = as_rows("attention", "k", k, "tokens", "kv_heads", "D")
-    values, _ = as_rows("attention", "v", v, "tokens", "kv_heads", "D")
+    queries = as_rows("attention", "q", q, "tokens", "heads", "D")
+    keys = as_rows("attention", "k", k, "tokens", "kv_heads", "D")
+    values = as_rows("attention", "v", v, "tokens", "kv_heads", "D")
     *leading, tokens, heads, size = queries.shape
     batch, shared = math.prod(leading), keys.shape[-2]
     if not keys.shape == values.shape == (*leading, tokens, shared, size) or (
@@ -147,21 +171,33 @@ def attention(
     factor = max(size, 1) ** -0.5 if scale is None else real_number("attention", "scale", scale)
     if not 1e-30 <= factor <= 1e30:
         raise ValueError(f"attention: scale must be from 1e-30 to 1e30, got {factor}")
-    out = np.empty(queries.shape, np.float32)
+    if not isinstance(cache, KVCache | None):
+        raise TypeError(f"attention: cache must be a KVCache or None, got {type(cache).__name__}")
+    context = find_context("attention", q, k, v, resident=cache)
     if cache is None:
-        if not out.size:
-            return narrowed(out, dtype)
+        if not queries.size:
+            return (
+                on_gpu.empty(context, queries)
+                if context
+                else np.empty(queries.shape, native(queries.dtype))
+            )
         _size("attention", "D", size, MAX_HEAD_SIZE)
         length = cache_length("attention", "tokens", tokens)
         cache = KVCache(shared, size, length, np.float32, batch=batch)
-    elif not isinstance(cache, KVCache):
-        raise TypeError(f"attention: cache must be a KVCache or None, got {type(cache).__name__}")
     ring = cache._ring
     if (batch, shared, size) != (ring.batch, ring.heads, ring.head_size) or not heads:
         raise ValueError(
             f"attention: the cache is for a batch of {ring.batch} with {ring.heads} heads of"
             f" {ring.head_size}, got q of shape {queries.shape} and k of shape {keys.shape}"
         )
+    if context:
+        ring = cache._ring_on(context)
+        result = on_gpu.attention(context, queries, keys, values, ring, cache.position, factor)
+        cache._position[0] += tokens
+        return result
+    assert isinstance(ring, Ring)
+    out, dtype = np.empty(queries.shape, np.float32), queries.dtype
+    queries, keys, values = widened(queries), widened(keys), widened(values)
     if tokens > _CHUNK:
         for first in range(0, tokens, _CHUNK):
             part = np.s_[..., first : first + _CHUNK, :, :]

@@ -13,8 +13,12 @@ from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, PanelRows
 from ..formats.storage import Storage
 from ..formats.table import find_layout
+from ..gpu.context import Context
+from ..gpu.quantized.storage import DeviceStorage
+from . import gpu_quantized
 from .arguments import as_array, float_dtype, integer
 from .indexing import select_rows
+from .operands import find_context, on_host
 
 _USE_TRANSPOSE = "a QuantizedArray has shape (N, K): write x @ q.T, or qmatmul(x, q)"
 _REORDERED_AT_ONCE = 1 << 16
@@ -38,10 +42,19 @@ class QuantizedArray:
     """
 
     __module__ = "numbamm"
-    __slots__ = ("__weakref__", "_first_row", "_last_product", "_packed", "_shape", "_storage")
+    __slots__ = (
+        "__weakref__",
+        "_device_id",
+        "_first_row",
+        "_last_product",
+        "_packed",
+        "_shape",
+        "_storage",
+    )
     __array_ufunc__ = None  # or NumPy would dequantize the whole array for `x @ q`
     _is_quantized = True
-    _storage: Storage
+    _storage: Storage | DeviceStorage
+    _device_id: int | None
     _first_row: int
     _shape: tuple[int, ...]
     _packed: PanelRows | None
@@ -52,11 +65,12 @@ class QuantizedArray:
 
     @classmethod
     def _over(
-        cls, storage: Storage, shape: tuple[int, ...], first_row: int = 0
+        cls, storage: Storage | DeviceStorage, shape: tuple[int, ...], first_row: int = 0
     ) -> "QuantizedArray":
         array = object.__new__(cls)
         array._storage, array._shape, array._first_row = storage, shape, first_row
         array._packed = array._last_product = None
+        array._device_id = None if isinstance(storage, Storage) else storage.context.device.id
         return array
 
     @classmethod
@@ -184,7 +198,8 @@ class QuantizedArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a QuantizedArray can't be viewed as floats without a copy")
-        return dequantize(self).astype(np.float32 if dtype is None else dtype, copy=False)
+        floats: NDArray[Any] = on_host(dequantize(self))
+        return floats.astype(np.float32 if dtype is None else dtype, copy=False)
 
     def __matmul__(self, other: Any) -> NoReturn:
         raise TypeError(_USE_TRANSPOSE)
@@ -207,11 +222,18 @@ class QuantizedArray:
         return self
 
     def __repr__(self) -> str:
-        return f"QuantizedArray(shape={self._shape}, format={self.format!r})"
+        place = "" if self._device_id is None else f", gpu={self._device_id}"
+        return f"QuantizedArray(shape={self._shape}, format={self.format!r}{place})"
 
     @property
     def _rows(self) -> int:
         return math.prod(self._shape[:-1])
+
+    def _to_device(self, context: Context) -> "QuantizedArray":
+        if isinstance(self._storage, DeviceStorage):
+            return self
+        storage = DeviceStorage.upload(context, self._storage, self._first_row, self._rows)
+        return self._over(storage, self._shape, self._first_row % PANEL_ROWS)
 
     def _panel_rows(self) -> PanelRows:
         """This array as the kernels read it, repacked if this is its first use.
@@ -219,6 +241,8 @@ class QuantizedArray:
         Its columns are in the order of `_storage.order`, if there is one.
         """
         if self._packed is None:
+            if isinstance(self._storage, DeviceStorage):
+                raise TypeError(f"{self!r} is on a GPU, where the CPU's kernels can't read it")
             panels = self._storage.panels(self._first_row, self._rows)
             skipped = self._first_row % PANEL_ROWS
             layout, columns = self._storage.layout, self._shape[-1]
@@ -264,6 +288,7 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike = np.float32) -> NDArray[Any]
     Returns
     -------
     ndarray of shape `q.shape`
+        A CuPy array if `q` is on a GPU.
 
     Examples
     --------
@@ -273,7 +298,11 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike = np.float32) -> NDArray[Any]
     """
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"dequantize: q must be a QuantizedArray, got {type(q).__name__}")
-    out = np.empty(q.shape, float_dtype("dequantize", dtype))
+    chosen = float_dtype("dequantize", dtype)
+    if context := find_context("dequantize", resident=q):
+        floats: NDArray[Any] = gpu_quantized.dequantize(context, q, chosen)
+        return floats
+    out = np.empty(q.shape, chosen)
     if out.size:
         decode_panels(q._panel_rows(), out)
         if q._storage.order is not None:

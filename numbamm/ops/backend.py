@@ -8,6 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from .array import QuantizedArray
 from .cpu_backend import CpuBackend
+from .gpu import Gpu
+from .gpu_backend import GpuBackend
 
 # Each backend has its own types for these. Models only pass them on.
 Buffer: TypeAlias = Any
@@ -83,7 +85,6 @@ def backend_for(call: str, gpu: Any) -> Backend:
     """The backend of a `Gpu`, or the CPU's for None."""
     if gpu is None:
         return CpuBackend()
-    if not hasattr(gpu, "_step_backend"):
+    if not isinstance(gpu, Gpu):
         raise TypeError(f"{call}: gpu must be a Gpu or None, got {type(gpu).__name__}")
-    backend: Backend = gpu._step_backend()
-    return backend
+    return GpuBackend(gpu._context)

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .operands import on_host
+
 
 def select_rows(shape: tuple[int, ...], key: Any) -> NDArray[np.intp]:
     """The flat row numbers that `key` picks, in the shape of the result less its last axis."""
-    items = list(key) if isinstance(key, tuple) else [key]
+    items = [*map(on_host, key if isinstance(key, tuple) else [key])]
     after_ellipsis = any(item is Ellipsis for item in items[:-1])
     if after_ellipsis or sum(map(_axes_used, items)) >= len(shape):
         last = items.pop()

@@ -8,8 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 from ..cpu.qmatmul.exact import multiply_exact
 from ..cpu.qmatmul.rounded import RoundedProduct
 from ..formats.panels import PANEL_ROWS
-from .arguments import as_float_array, as_real_array, check_out, native, real_number
+from . import gpu_quantized
+from .arguments import native, real_number
 from .array import QuantizedArray
+from .operands import find_context, float_operand, real_operand
+from .placement import Array, blocks, output
 
 
 def qmatmul(
@@ -24,7 +27,7 @@ def qmatmul(
 ) -> NDArray[Any]:
     """`scale * (x @ w.T) + bias`, where `w` is the matrix that `q` stands for.
 
-    A row's result has the same bits at any batch size and thread count.
+    On the CPU, a row's result has the same bits at any batch size and thread count.
 
     Parameters
     ----------
@@ -40,6 +43,7 @@ def qmatmul(
         Keep `x` in floats. Otherwise it is rounded to int8 block by block, as ggml does, which
         is faster and adds an error of about 0.6%; a row with a NaN or an infinity then gives NaN.
         fp8 is always exact, as are the rare variants whose scales change within 32 weights.
+        On a GPU, more than four rows are scaled and rounded to float16 instead, in any format.
 
     Returns
     -------
@@ -56,27 +60,34 @@ def qmatmul(
         raise TypeError(f"qmatmul: q must be a QuantizedArray, got {type(q).__name__}")
     # A model repeats its products, and the checks below take longer than a small one does.
     plain = out is bias is scale is None and exact is False and type(x) is np.ndarray
-    if plain and (last := q._last_product) and last[0] == (x.shape, x.strides, x.dtype):
+    last = q._last_product
+    if plain and last and not blocks and last[0] == (x.shape, x.strides, x.dtype):
         return last[1](x)
-    x = as_float_array("qmatmul", "x", x)
+    context = find_context("qmatmul", x, out, bias, resident=q)
+    rows = float_operand("qmatmul", "x", x)
     if len(q._shape) != 2:
         raise ValueError(f"qmatmul: q must have shape (N, K), got {q.shape}; index it first")
     width, columns = q._shape
-    if not x.ndim or x.shape[-1] != columns:
+    if not rows.ndim or rows.shape[-1] != columns:
         raise ValueError(
-            f"qmatmul: x must have shape (..., {columns}) for q of shape {q.shape}, got {x.shape}"
+            f"qmatmul: x must have shape (..., {columns}) for q of shape {q.shape},"
+            f" got {rows.shape}"
         )
     if exact is not False and not isinstance(exact, bool | np.bool_):
         raise TypeError(f"qmatmul: exact must be True or False, got {type(exact).__name__}")
     factor = 1.0 if scale is None else real_number("qmatmul", "scale", scale)
-    padded_bias = None if bias is None else _pad_bias(bias, width, q._first_row % PANEL_ROWS)
-    shape, dtype = (*x.shape[:-1], width), native(x.dtype)
-    if out is not None:
-        check_out("qmatmul", out, shape)
-        if native(out.dtype) != dtype:
-            raise TypeError(f"qmatmul: out must have x's dtype, {dtype}, got {out.dtype}")
+    biases = None if bias is None else real_operand("qmatmul", "bias", bias)
+    if biases is not None and biases.shape != (width,):
+        raise ValueError(f"qmatmul: bias must have shape ({width},), got {biases.shape}")
+    shape, dtype = (*rows.shape[:-1], width), native(rows.dtype)
+    room = None if out is None else checked_out("qmatmul", out, shape, dtype)
+    if context:
+        made = gpu_quantized.qmatmul(context, rows, q, room, biases, factor, exact)
+        delivered: NDArray[Any] = gpu_quantized.hand_over(context, made, rows, room)
+        return delivered if out is None else out
 
-    x = np.ascontiguousarray(x, dtype)
+    padded_bias = None if biases is None else _pad_bias(biases, q._first_row % PANEL_ROWS)
+    x = np.ascontiguousarray(rows, dtype)
     if q._storage.order is not None:
         x = x.take(q._storage.order, axis=-1, mode="wrap")  # the mode that checks least
     result = out if out is not None and _can_fill(out, x) else np.empty(shape, dtype)
@@ -97,15 +108,19 @@ def qmatmul(
     return out
 
 
+def checked_out(call: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    room = output(call, out, shape)
+    if native(room.dtype) != dtype:
+        raise TypeError(f"{call}: out must have x's dtype, {dtype}, got {room.dtype}")
+    return room
+
+
 def _can_fill(out: NDArray[Any], x: NDArray[Any]) -> bool:
     return out.flags.c_contiguous and out.dtype.isnative and not np.may_share_memory(out, x)
 
 
-def _pad_bias(bias: ArrayLike, width: int, skipped: int) -> NDArray[np.float64]:
+def _pad_bias(bias: Any, skipped: int) -> NDArray[np.float64]:
     """The bias in float64, lined up with the panels so that kernels read it a vector at a time."""
-    values = as_real_array("qmatmul", "bias", bias)
-    if values.shape != (width,):
-        raise ValueError(f"qmatmul: bias must have shape ({width},), got {values.shape}")
-    padded = np.zeros(skipped + width + PANEL_ROWS)
-    padded[skipped : skipped + width] = values
+    padded = np.zeros(skipped + len(bias) + PANEL_ROWS)
+    padded[skipped : skipped + len(bias)] = bias
     return padded

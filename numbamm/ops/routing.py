@@ -29,27 +29,35 @@ def as_indices(call: str, name: str, value: ArrayLike, count: int) -> NDArray[np
     return indices.astype(np.intp, copy=False)
 
 
+def check_routes(
+    call: str, x: tuple[int, ...], indices: ArrayLike, weights: tuple[int, ...]
+) -> tuple[NDArray[np.intp], int]:
+    """For these shapes of x and the weights: the indices, and how many slots share a row of x."""
+    experts, _, columns = weights
+    indices = as_indices(call, "indices", indices, experts)
+    if not indices.ndim:
+        raise ValueError(f"{call}: indices must have shape (..., S), got a scalar")
+    tokens, slots = indices.shape[:-1], indices.shape[-1]
+    allowed = (*tokens, columns), (*tokens, 1, columns), (*tokens, slots, columns)
+    if x not in allowed:
+        raise ValueError(
+            f"{call}: x must have shape {' or '.join(map(str, dict.fromkeys(allowed)))} for"
+            f" weights of shape {weights} and indices of shape {indices.shape}, got {x}"
+        )
+    return indices, 1 if x == allowed[-1] else slots
+
+
 class Routes:
     """The slots of `indices`, grouped by expert, for weights of shape (E, N, K)."""
 
     def __init__(
         self, call: str, x: ArrayLike, indices: ArrayLike, weights: tuple[int, ...]
     ) -> None:
-        experts, width, columns = weights
+        _, width, columns = weights
         x = as_float_array(call, "x", x)
-        indices = as_indices(call, "indices", indices, experts)
-        if not indices.ndim:
-            raise ValueError(f"{call}: indices must have shape (..., S), got a scalar")
-        tokens, slots = indices.shape[:-1], indices.shape[-1]
-        allowed = (*tokens, columns), (*tokens, 1, columns), (*tokens, slots, columns)
-        if x.shape not in allowed:
-            raise ValueError(
-                f"{call}: x must have shape {' or '.join(map(str, dict.fromkeys(allowed)))} for"
-                f" weights of shape {weights} and indices of shape {indices.shape}, got {x.shape}"
-            )
+        indices, self._slots_per_row = check_routes(call, x.shape, indices, weights)
         self.shape, self.dtype = (*indices.shape, width), native(x.dtype)  # of the result
         self.rows = x.reshape(math.prod(x.shape[:-1]), columns)
-        self._slots_per_row = 1 if x.shape == allowed[-1] else slots
         # For one token a sort in NumPy takes longer, and for many the products dwarf this.
         self._slots: dict[int, list[int]] = {}
         for slot, expert in enumerate(indices.ravel().tolist()):

@@ -1,0 +1,1 @@
+"""Kernels on quantized weights, generated from each format's `Layout`."""

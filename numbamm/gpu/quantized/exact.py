@@ -1,0 +1,87 @@
+"""The product that narrows nothing. A thread decodes a row's block, for a few rows of x."""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from ...formats.layout import Layout
+from ...formats.panels import PANEL_ROWS
+from ...formats.table import LAYOUTS
+from .. import simt
+from ..kernel import Program, kernel
+from ..simt import Bytes, Int32, Int32s, Pointer, Value
+from ..simt.powers import divide
+from . import strips
+from .tiles import Results, Teams, Tile, totals
+
+WARPS = 16
+TILE_SIZES = 1, 4, 8
+BLOCKS_ABREAST = simt.WARP // PANEL_ROWS
+
+
+@kernel(
+    {
+        (LAYOUTS["q4_k"], np.dtype(np.float32), 1): "FFMA LDG.E.128",
+        (LAYOUTS["q4_0"], np.dtype(np.float64), 8): "DFMA LDG.E.128",
+    }
+)
+def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
+    parts, wide = strips.parts_in(layout), simt.register_dtype(dtype)
+
+    def body(
+        panels: Bytes,
+        padded: Annotated[Pointer, wide],
+        routes: Int32s,
+        out: Annotated[Pointer, dtype],
+        bias: Annotated[Pointer, wide],
+        scale: Annotated[Value, wide],
+        add: Int32,
+        first_row: Int32,
+        width: Int32,
+        blocks: Int32,
+        team_shift: Int32,
+        first_tile: Int32,
+        slots: Int32,
+    ) -> None:
+        tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        expert = tile.expert()
+        teams = Teams(WARPS, team_shift, PANEL_ROWS, first_row + expert * width, width)
+        abreast, lane = divide(simt.lane_index(), PANEL_ROWS)
+        pitch = (blocks * layout.block_size).to(np.int64)
+        x = padded.read_only() + simt.block_index(1).to(np.int64) * tile_size * pitch
+
+        sums = [simt.Var(simt.constant(0, wide)) for _ in range(tile_size)]
+        turns = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0] * parts
+        for turn in simt.loop(turns, start=teams.member(), step=teams.size):
+            pair, part = divide(turn, parts)
+            block = pair * BLOCKS_ABREAST + abreast
+            start = strips.block_at(layout, panels, teams.panel(), blocks, block)
+            lines = [x + pitch * place + block * layout.block_size for place in range(tile_size)]
+            with simt.when(block < blocks):
+                for groups in strips.groups_of_part(layout, part):
+                    (row,) = strips.read_strip(layout, start, lane, 1)
+                    words = [word for group in groups for word in strips.words_of(layout, group)]
+                    for own, dot in zip(sums, _dots(layout, row, words, lines), strict=True):
+                        own.value += dot
+        simt.warp_barrier()
+
+        partial = simt.shared(wide, WARPS * tile_size * PANEL_ROWS)
+        for place, own in enumerate(sums):
+            both = own.value + simt.shuffle_xor(own.value, PANEL_ROWS)
+            with simt.when(abreast == 0):
+                partial[(simt.warp_index() * tile_size + place) * PANEL_ROWS + lane] = both
+        results = Results(out, bias, scale, add)
+        for total in totals(tile, teams, partial, PANEL_ROWS):
+            results.write(total.value, expert, total.slot, total.row - teams.first_row, width)
+
+    return Program(body, WARPS * simt.WARP)
+
+
+def _dots(layout: Layout, row: strips.Row, words: list[int], lines: list[Pointer]) -> list[Value]:
+    dots = [simt.constant(0, line.dtype) for line in lines]
+    for word in words:
+        weights = layout.weights(row, word)
+        for place, line in enumerate(lines):
+            for weight, x in zip(weights, (line + 4 * word).load(4), strict=True):
+                dots[place] = simt.fma(weight.to(x.dtype), x, dots[place])
+    return dots

@@ -1,0 +1,180 @@
+"""The product for many rows of x, on the tensor cores.
+
+Weights are unpacked to float16 in the registers from which they are multiplied. The order of rows
+and of columns within a tensor-core product is ours to choose, so the panels serve as they are: a
+thread takes four rows of a block in 128-bit loads, and the four lanes that share those rows take
+four different blocks. Every lane then runs the same lines of the format's description.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import numpy as np
+
+from ...formats.layout import Layout
+from ...formats.panels import PANEL_ROWS
+from ...formats.table import LAYOUTS
+from .. import simt
+from ..kernel import Program, kernel
+from ..simt import Bytes, Float32, Floats, Int32, Int32s, Pointer, Value, Words
+from ..simt.powers import divide, multiplier_for, peak_of, undo
+from . import strips
+from .activations import BLOCKS_ABREAST, RUN, TOKENS_ABREAST
+from .strips import QUAD
+from .tiles import Results, Teams, Tile, totals
+
+WARPS = {16: 16, 32: 8, 64: 8}  # for each size of tile
+TEAM_ROWS = 2 * PANEL_ROWS
+_PITCH = TEAM_ROWS + QUAD  # so that lanes store their sums in different banks
+_LINE = simt.WARP * RUN // 2  # words of x in one load of a warp's
+_TWO_1024S = 0x64006400  # a byte in the mantissa of this float16 counts in ones
+
+
+@kernel(
+    {
+        (LAYOUTS["q4_k"], np.dtype(np.float32), 16): "HMMA HFMA2 LDG.E.128",
+        (LAYOUTS["q4_0"], np.dtype(np.float32), 64): "HMMA LDG.E.128",
+    }
+)
+def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
+    parts, warps = strips.parts_in(layout), WARPS[tile_size]
+    eights, block_runs = tile_size // TOKENS_ABREAST, layout.block_size // RUN
+
+    def body(
+        panels: Bytes,
+        row_multipliers: Floats,
+        halves: Words,
+        x_multipliers: Floats,
+        routes: Int32s,
+        out: Annotated[Pointer, dtype],
+        bias: Floats,
+        scale: Float32,
+        add: Int32,
+        first_row: Int32,
+        width: Int32,
+        blocks: Int32,
+        team_shift: Int32,
+        first_tile: Int32,
+        slots: Int32,
+    ) -> None:
+        tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        expert = tile.expert()
+        teams = Teams(warps, team_shift, TEAM_ROWS, first_row + expert * width, width)
+        quad, abreast = divide(simt.lane_index(), BLOCKS_ABREAST)
+        panel, in_panel = teams.panel(quad * QUAD & PANEL_ROWS), quad * QUAD & PANEL_ROWS - 1
+        multipliers = (row_multipliers.read_only() + panel * PANEL_ROWS + in_panel).load(QUAD)
+        fours = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0]
+        eight_words = fours.to(np.int64) * (block_runs * _LINE)
+        x = halves.read_only() + simt.block_index(1).to(np.int64) * eights * eight_words
+
+        def block_for(turn: Value) -> Pointer:
+            """Past the end it is the last block, which meets zeros."""
+            block = simt.minimum(divide(turn, parts)[0] * BLOCKS_ABREAST + abreast, blocks - 1)
+            return strips.block_at(layout, panels, panel, blocks, block)
+
+        zeros = simt.constant(0, np.float32, 4)
+        sums = [(simt.Var(zeros), simt.Var(zeros)) for _ in range(eights)]
+        for turn in simt.loop(fours * parts, start=teams.member(), step=teams.size):
+            coming = turn + simt.maximum(teams.size, parts)
+            share = divide(coming, parts)[1] * QUAD + (quad & QUAD - 1)
+            strips.prefetch(layout, block_for(coming), share, parts * QUAD)
+            start, (four, part) = block_for(turn), divide(turn, parts)
+            first = x + (four * (block_runs * _LINE) + simt.lane_index() * (RUN // 2))
+            lines = [first + eight_words * eight for eight in range(eights)]
+            for groups in strips.groups_of_part(layout, part):
+                rows = strips.read_strip(layout, start, in_panel)
+                for group in groups:
+                    _add_group(layout, rows, multipliers, group, lines, sums)
+
+        partial = simt.shared(np.float32, warps * tile_size * _PITCH)
+        mine = partial + (simt.warp_index() * tile_size + 2 * abreast) * _PITCH + quad * QUAD
+        for eight, halves_of_quad in enumerate(sums):
+            for token in 0, 1:
+                quad_sums = [own.value[token + row] for own in halves_of_quad for row in (0, 2)]
+                place = mine + (eight * TOKENS_ABREAST + token) * _PITCH
+                place.store(simt.vector(quad_sums) * undo(multipliers))
+        results = Results(out, bias, scale, add)
+        for total in totals(tile, teams, partial, _PITCH):
+            value = total.value * undo(x_multipliers[simt.block_index(1) * tile_size + total.place])
+            results.write(value, expert, total.slot, total.row - teams.first_row, width)
+
+    return Program(body, warps * simt.WARP)
+
+
+def _add_group(
+    layout: Layout,
+    rows: list[strips.Row],
+    multipliers: Value,
+    group: int,
+    lines: list[Pointer],
+    sums: list[tuple[simt.Var, simt.Var]],
+) -> None:
+    unpackers = [_unpacker(layout, *pair, group) for pair in zip(rows, multipliers, strict=True)]
+    for first in strips.words_of(layout, group)[::2]:
+        runs = [(line + first // 2 * _LINE).load(RUN // 2) for line in lines]
+        for step in 0, 1:
+            for half in 0, 1:
+                upper, lower = (unpackers[2 * half + row](first + step) for row in (0, 1))
+                weights = simt.vector([upper[0], lower[0], upper[1], lower[1]])
+                for run, own in zip(runs, sums, strict=True):
+                    x = run[2 * step : 2 * step + 2]
+                    own[half].value = simt.mma(weights, x, own[half].value, np.float16)
+
+
+def _unpacker(
+    layout: Layout, row: strips.Row, multiplier: Value, group: int
+) -> Callable[[int], list[Value]]:
+    """From the index of four of a group's columns to their weights, as two pairs of float16."""
+
+    def through_float32(word: int) -> list[Value]:
+        weights = [weight * multiplier for weight in layout.weights(row, word)]
+        return [simt.pack_halves(weights[i], weights[i + 1]) for i in (0, 2)]
+
+    if layout.needs_floats:
+        return through_float32
+    scale = _twice(row.scale(group, multiplier))
+    offset = _twice(row.offset(group, multiplier)) if layout.dmin else 0
+    return lambda word: [
+        simt.half2_fma(pair, scale, offset) for pair in _values(layout, layout.codes(row, word))
+    ]
+
+
+def _values(layout: Layout, codes: Value) -> list[Value]:
+    if layout.levels:
+        low, high = np.array(layout.levels, "<f2").view(np.uint8).reshape(-1, 2).T
+        picked = strips.pick(low, codes), strips.pick(high, codes)
+        return [simt.prmt(*picked, selector) for selector in (0x5140, 0x7362)]
+    zeros = _TWO_1024S + 0x00010001 * layout.zero
+    pairs = (simt.prmt(codes, _TWO_1024S, selector) for selector in (0x5150, 0x5352))
+    return [simt.half2("sub", pair, zeros) for pair in pairs]
+
+
+def _twice(value: Value) -> Value:
+    return simt.pack_halves(value, value)
+
+
+@kernel({(LAYOUTS["q4_k"],): ""})
+def find_multipliers(layout: Layout) -> Program:
+    """For each row of a panel, a power of two under which all of `_unpacker`'s numbers fit."""
+
+    def body(panels: Bytes, multipliers: Floats, blocks: Int32) -> None:
+        abreast, lane = divide(simt.lane_index(), PANEL_ROWS)
+        peak = simt.Var(simt.constant(0, np.float32))
+        for block in simt.loop(blocks, start=abreast, step=simt.WARP // PANEL_ROWS):
+            start = strips.block_at(layout, panels, simt.block_index(), blocks, block)
+            (row,) = strips.read_strip(layout, start, lane, 1)
+            peak.value = peak_of([peak.value, *_bounds(layout, row)])
+        simt.warp_barrier()
+        multiplier = multiplier_for(peak_of([peak.value, simt.shuffle_xor(peak.value, PANEL_ROWS)]))
+        with simt.when(abreast == 0):
+            multipliers[simt.block_index() * PANEL_ROWS + lane] = multiplier
+
+    return Program(body, simt.WARP)
+
+
+def _bounds(layout: Layout, row: strips.Row) -> list[Value]:
+    if layout.needs_floats:
+        return [w for word in range(layout.block_size // 4) for w in layout.weights(row, word)]
+    largest, groups = max(map(abs, layout.value_range)), range(layout.groups)
+    bounds = [abs(row.scale(group, largest)) for group in groups]
+    return [bounds[g] + abs(row.offset(g)) for g in groups] if layout.dmin else bounds

@@ -1,0 +1,177 @@
+"""The product for a few rows of x, which is bound by reading the weights.
+
+Each block of threads rounds x to int8 in its shared memory while its first weights are on their
+way, so the whole product is one launch. A warp then takes eight blocks of a panel at a time. Each
+thread has four rows of one of them, and so uses each word of x four times.
+"""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from ...formats.layout import Layout
+from ...formats.levels import integer_levels
+from ...formats.panels import PANEL_ROWS
+from ...formats.table import LAYOUTS
+from .. import simt
+from ..kernel import Program, kernel
+from ..simt import Bytes, Float32, Floats, Int32, Int32s, Pointer, Value
+from ..simt.powers import divide, peak_of
+from . import strips
+from .activations import RUN, read_run, row_of
+from .strips import QUAD
+from .tiles import Results, Teams, Tile, totals
+
+WARPS = 16
+TILE_SIZES = 1, 2, 4
+BLOCKS_ABREAST = simt.WARP * QUAD // PANEL_ROWS
+_ROOM = 48 << 10  # for x; the first-level cache has the rest, for loads in flight
+_SPAN = 32  # columns of x that share a scale
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def record_bytes(layout: Layout) -> int:
+    """A block of x: its codes, and a peak and a sum for each group.
+
+    An odd number of 16 bytes puts neighbouring lanes' records in different banks.
+    """
+    return (-(-(layout.block_size + 8 * layout.groups) // 16) | 1) * 16
+
+
+def fits(layout: Layout, tile_size: int, blocks: int) -> bool:
+    return not layout.needs_floats and tile_size * blocks * record_bytes(layout) <= _ROOM
+
+
+@kernel(
+    {
+        (LAYOUTS["q4_k"], np.dtype(np.float32), 1): "IDP LDG.E.128 LDS.128",
+        (LAYOUTS["q4_0"], np.dtype(np.float32), 4): "IDP LDG.E.128 LDS.128",
+    }
+)
+def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
+    parts, record = strips.parts_in(layout), record_bytes(layout)
+
+    def body(
+        panels: Bytes,
+        x: Annotated[Pointer, dtype],
+        order: Int32s,
+        routes: Int32s,
+        out: Annotated[Pointer, dtype],
+        bias: Floats,
+        scale: Float32,
+        add: Int32,
+        first_row: Int32,
+        width: Int32,
+        blocks: Int32,
+        team_shift: Int32,
+        first_tile: Int32,
+        slots: Int32,
+        slots_per_row: Int32,
+        columns: Int32,
+    ) -> None:
+        tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        expert = tile.expert()
+        teams = Teams(WARPS, team_shift, PANEL_ROWS, first_row + expert * width, width)
+        abreast, quad = divide(simt.lane_index(), PANEL_ROWS // QUAD)
+        panel, records = teams.panel(), simt.shared(np.uint8, _ROOM)
+
+        def locate(turn: Value) -> tuple[Value, Value]:
+            eight, part = divide(turn, parts)
+            return eight * BLOCKS_ABREAST + abreast, part
+
+        def prefetch(turn: Value) -> None:
+            block, part = locate(turn)
+            with simt.when(block < blocks):
+                start = strips.block_at(layout, panels, panel, blocks, block)
+                strips.prefetch(layout, start, part * QUAD + quad, parts * QUAD)
+
+        prefetch(teams.member())
+        for place in range(tile_size):
+            row, length = row_of(x, tile.slot(place), slots_per_row, columns)
+            _round_row(layout, row, length, order, blocks, records + blocks * (place * record))
+        simt.barrier()
+
+        sums = [simt.Var(simt.constant(0, np.float32, QUAD)) for _ in range(tile_size)]
+        turns = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0] * parts
+        for turn in simt.loop(turns, start=teams.member(), step=teams.size):
+            prefetch(turn + simt.maximum(teams.size, parts))
+            block, part = locate(turn)
+            start = strips.block_at(layout, panels, panel, blocks, block)
+            rounded = [records + (blocks * place + block) * record for place in range(tile_size)]
+            with simt.when(block < blocks):
+                for groups in strips.groups_of_part(layout, part):
+                    rows = strips.read_strip(layout, start, quad * QUAD)
+                    for group in groups:
+                        _add_group(layout, rows, group, rounded, sums)
+        simt.warp_barrier()
+
+        partial = simt.shared(np.float32, WARPS * tile_size * PANEL_ROWS)
+        for place, own in enumerate(sums):
+            for distance in 4, 8, 16:
+                own.value += simt.shuffle_xor(own.value, distance)
+            with simt.when(abreast == 0):
+                line = simt.warp_index() * tile_size + place
+                (partial + line * PANEL_ROWS + quad * QUAD).store(own.value)
+        results = Results(out, bias, scale, add)
+        for total in totals(tile, teams, partial, PANEL_ROWS):
+            results.write(total.value, expert, total.slot, total.row - teams.first_row, width)
+
+    return Program(body, WARPS * simt.WARP)
+
+
+def _round_row(
+    layout: Layout, row: Pointer, length: Value, order: Pointer, blocks: Value, records: Pointer
+) -> None:
+    runs = blocks * (layout.block_size // RUN)
+    for first in simt.loop(runs, start=simt.warp_index() * simt.WARP, step=WARPS * simt.WARP):
+        run = first + simt.lane_index()
+        values = read_run(row, length, order, run * RUN)
+        peak = simt.warp_reduce(peak_of(values), simt.fmax_nan, _SPAN // RUN)
+        lift = simt.where(peak < 1, simt.constant(2.0**32, np.float32), 2.0**-32)  # for any peak
+        inverse = 127 * simt.fast_reciprocal(peak * lift)
+        codes = [*simt.fma(values * lift, inverse, _ROUNDER).view(np.uint32)]
+        pairs = [simt.prmt(codes[i], codes[i + 1], 0x40) for i in range(0, RUN, 2)]
+        words = [simt.prmt(pairs[i], pairs[i + 1], 0x5410).view(np.int32) for i in (0, 2)]
+        ones = simt.constant(0x01010101, np.int32)
+        total = simt.dp4a(words[0], ones, simt.dp4a(words[1], ones, 0))
+        total = simt.warp_reduce(total, lanes=layout.group_size // RUN)
+
+        block, column = divide(run * RUN, layout.block_size)
+        group, within = divide(column, layout.group_size)
+        record = records + block * record_bytes(layout)
+        with simt.when(run < runs):
+            (record + column).cast(np.int32).store(simt.vector(words))
+            with simt.when(within == 0):
+                finite_peak = simt.fma(peak, 0, peak).view(np.int32)  # infinity becomes NaN
+                _summary(layout, record, group).store(simt.vector([finite_peak, total]))
+
+
+def _summary(layout: Layout, record: Pointer, group: Value | int) -> Pointer:
+    return (record + layout.block_size).cast(np.int32) + 2 * group
+
+
+def _add_group(
+    layout: Layout, rows: list[strips.Row], group: int, records: list[Pointer], sums: list[simt.Var]
+) -> None:
+    """The peak comes last, so that x may have any size: nothing overflows unless the sum does."""
+    levels, unit = integer_levels(layout.levels) if layout.levels else ([], 1.0)
+
+    def values(row: strips.Row, word: int) -> Value:
+        codes: Value = layout.codes(row, word)
+        if levels:
+            return strips.pick(np.array(levels, np.int8).view(np.uint8), codes).view(np.int32)
+        return codes
+
+    weights = [[values(row, word) for word in strips.words_of(layout, group)] for row in rows]
+    scales = simt.vector([row.scale(group, unit / 127) for row in rows])
+    offsets = [row.offset(group, 1 / 127) for row in rows if layout.dmin]
+    for record, own in zip(records, sums, strict=True):
+        x = (record + group * layout.group_size).cast(np.int32).load(layout.group_size // 4)
+        peak, total = _summary(layout, record, group).load(2)
+        dots = [total * -layout.zero] * len(rows)
+        for step, four in enumerate(x):
+            dots = [simt.dp4a(w[step], four, dot) for w, dot in zip(weights, dots, strict=True)]
+        terms = simt.vector([dot.to(np.float32) for dot in dots]) * scales
+        if offsets:
+            terms = simt.fma(simt.vector(offsets), total.to(np.float32), terms)
+        own.value = simt.fma(terms, peak.view(np.float32), own.value)

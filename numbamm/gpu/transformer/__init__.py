@@ -1,0 +1,1 @@
+"""The kernels of a decoder's step, other than its products."""
