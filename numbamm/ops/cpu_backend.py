@@ -11,14 +11,21 @@ from ..cpu.transformer import rows
 from ..cpu.transformer.attention import attend
 from ..cpu.transformer.ring import Ring, aligned_zeros
 from ..cpu.transformer.rows import Rows
+from ..formats.panels import aligned_bytes
+from ..formats.storage import Storage
 from .array import QuantizedArray
 from .matmul import matmul
 from .qmatmul import qmatmul
 
 _Matrix: TypeAlias = tuple[NDArray[Any] | QuantizedArray, bool]
+_ARENA_BYTES = 256 << 20  # what is left unused takes no memory
+_LINE = 64
 
 
 class CpuBackend:
+    def __init__(self) -> None:
+        self._arena = aligned_bytes(0)
+
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         return aligned_zeros(shape, dtype)
 
@@ -29,11 +36,19 @@ class CpuBackend:
         return buffer.copy()
 
     def matrix(self, weight: NDArray[Any] | QuantizedArray, exact: bool) -> _Matrix:
-        if isinstance(weight, QuantizedArray):
-            if weight._storage.order is not None:  # NumPy reorders x, which a replay would skip
-                raise ValueError("a recorded step can't use weights with reordered columns")
-            weight._panel_rows()
-        return weight, exact
+        """Panels lie side by side in large arrays, which get huge pages and so read faster."""
+        if not isinstance(weight, QuantizedArray):
+            return weight, exact
+        if weight._storage.order is not None:  # NumPy reorders x, which a replay would skip
+            raise ValueError("a recorded step can't use weights with reordered columns")
+        layout, panels, skipped, _, _ = weight._panel_rows()
+        room = panels.nbytes + -panels.nbytes % _LINE
+        if room > len(self._arena):
+            self._arena = aligned_bytes(max(room, _ARENA_BYTES))
+        own, self._arena = self._arena[: panels.nbytes], self._arena[room:]
+        own[:] = panels.view(np.uint8).reshape(-1)
+        storage = Storage(layout, own.view(panels.dtype).reshape(panels.shape))
+        return QuantizedArray._over(storage, weight.shape, skipped), exact
 
     def ring(
         self, batch: int, heads: int, head_size: int, length: int, dtype: np.dtype[Any], tokens: int

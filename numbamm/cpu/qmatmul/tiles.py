@@ -54,7 +54,7 @@ def add_packed(
                 _add_strip(layout, block_of(stream), strip, x, rows, first_total)
         return
     group_bytes = panel_block_bytes(layout) // layout.groups
-    turn = min(max(1, round(_TURN_BYTES / group_bytes)), layout.groups)
+    turn = min(max(1, _TURN_BYTES // group_bytes), layout.groups)
     for first in range(0, layout.groups, turn):
         for stream in loop(STREAMS):
             strips, place = strips_of(stream), stream * (rows * PANEL_ROWS)
