@@ -80,13 +80,19 @@ def _read(streams: int) -> Task:
     return task
 
 
-@functools.cache
-def memory_read_rate() -> float:
-    """Bytes a second: the best of 1, 4 or 8 streams a core and NumPy's matrix-vector product."""
+def memory_readers() -> tuple[dict[str, Callable[[], object]], int]:
+    """1, 4 or 8 streams a core and NumPy's matrix-vector product, and the bytes that each reads."""
     matrix, tasks = np.ones((16384, 8192 + 16), np.float32), get_num_threads()
     vector = np.ones(matrix.shape[1], np.float32)
     readers: dict[str, Callable[[], object]] = {"blas": lambda: matrix @ vector}
     for streams in 1, 4, 8:
         length = matrix.nbytes // (64 * tasks * streams) * 8
         readers[str(streams)] = functools.partial(_read(streams).run, tasks, matrix, length)
-    return matrix.nbytes / min(race(readers).values())
+    return readers, matrix.nbytes
+
+
+@functools.cache
+def memory_read_rate() -> float:
+    """Bytes a second, by the best reader."""
+    readers, size = memory_readers()
+    return size / min(race(readers).values())

@@ -99,10 +99,7 @@ def step_bytes(name: str, format: str, positions: int, cache_itemsize: int = 2) 
 
 
 def conversation(lm: MoshiLm, full: bool = False, **changes: Any) -> Callable[[], object]:
-    """A function that takes the next step, with Kyutai's usual sampling.
-
-    A `full` cache is filled with noise at once, on the CPU, in place of thousands of steps.
-    """
+    """A function that takes the next step, with Kyutai's usual sampling."""
     config = GenerateConfig.for_model(lm, **changes)
     state = MoshiGenState(None, LogitsProcessor(0.7, 25, 0), LogitsProcessor(0.8, 250, 1), config)
     random, token = np.random.default_rng(0), config.text_start_token
@@ -114,10 +111,14 @@ def conversation(lm: MoshiLm, full: bool = False, **changes: Any) -> Callable[[]
 
     step()
     if full:
-        assert state._runner
-        for ring in state._runner._stack._rings:
-            for array in ring.arrays:
-                noise = random.uniform(1, 2, array.shape[-1]).astype(array.dtype)
-                array[...] = noise
-        state._text.extend([token] * lm._stored.architecture.context)
+        fill_cache(state)
     return step
+
+
+def fill_cache(state: MoshiGenState) -> None:
+    """Noise in place of thousands of steps, for a state on the CPU that has taken one."""
+    assert state._runner
+    for ring in state._runner._stack._rings:
+        for array in ring.arrays:
+            array[...] = np.linspace(1, 2, array.shape[-1]).astype(array.dtype)
+    state._text.extend([state.config().text_pad_token] * ring.length)
