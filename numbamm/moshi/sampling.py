@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from ..cpu.transformer.draw import draw
 from ..ops.arguments import as_real_array, integer, real_number
 from ..ops.routing import as_indices
-from ..ops.top_k import top_k as select_top_k
 
 _CALL = "LogitsProcessor"
+_MOST_TOKENS = 1 << 30
 
 
 class LogitsProcessor:
@@ -83,37 +84,31 @@ class LogitsProcessor:
             The token that `pad_bias` applies to.
         """
         scores = as_real_array("sample", "logits", logits)
-        if scores.ndim != 1 or not scores.size:
-            raise ValueError(f"sample: logits must have shape (vocabulary,), got {scores.shape}")
+        if scores.ndim != 1 or not 0 < scores.size <= _MOST_TOKENS:
+            raise ValueError(
+                f"sample: logits must be a row of 1 to 2**30, got shape {scores.shape}"
+            )
         if scores.dtype != np.float32:
             scores = scores.astype(np.float64)
-        best = int(scores.argmax())  # the first NaN, if there is one
-        if not math.isfinite(scores[best]):
-            raise ValueError(f"sample: the largest logit must be finite, got {scores[best]}")
         if self._penalty != 1 and self._context and len(history):
             recent = as_indices("sample", "history", history[-self._context :], len(scores))
             scores = scores.copy()
             scores[recent] *= np.where(scores[recent] < 0, self._penalty, 1 / self._penalty)
-            best = int(scores.argmax())
+        if self._pad_bias and pad_token is not None:
+            pad = as_indices("sample", "pad_token", pad_token, len(scores))
+            scores = scores.copy()
+            scores[pad] += self._temperature * self._pad_bias
+        best = int(scores.argmax())  # the first NaN, if there is one
+        peak = scores.item(best)
+        if not math.isfinite(peak):
+            raise ValueError(f"sample: the largest logit must be finite, got {peak}")
         if not self._temperature:
             return best
-        if self._pad_bias and pad_token is not None:
-            scores = scores.copy()
-            pad = as_indices("sample", "pad_token", pad_token, len(scores))
-            scores[pad] += self._temperature * self._pad_bias
-        if not 0 < self._top_k < len(scores):
-            return self._draw(scores)
-        kept, tokens = select_top_k(scores, self._top_k, sorted=False)
-        return int(tokens[self._draw(kept)])
-
-    def _draw(self, scores: NDArray[Any]) -> int:
-        order = np.argsort(-scores, kind="stable") if self._top_p < 1 else None
-        weights = (scores if order is None else scores[order]).astype(np.float64)
-        with np.errstate(over="ignore", under="ignore"):
-            totals = np.exp((weights - weights.max()) / self._temperature).cumsum()
-        last = totals.searchsorted(self._top_p * totals[-1])
-        place = totals[:last].searchsorted(self._random.random() * totals[last], side="right")
-        return int(place if order is None else order[place])
+        if scores.itemsize == 8:
+            with np.errstate(over="ignore", under="ignore"):
+                scores, peak = (scores - peak).astype(np.float32), 0.0
+        k, unit = min(self._top_k or len(scores), len(scores)), self._random.random()
+        return draw(np.ascontiguousarray(scores), peak, k, self._temperature, self._top_p, unit)
 
 
 def _within(name: str, value: Any, least: float, most: float) -> float:

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from numbamm.moshi import LogitsProcessor
@@ -29,6 +31,24 @@ def test_tokens_come_in_the_right_shares(options, weights):
     counts = np.bincount([sampler.sample(LOGITS, [0, 1, 3, 1], 2) for _ in range(3000)], None, 5)
     assert_allclose(counts / 3000, weights / np.sum(weights), atol=0.025)
     assert (counts > 0).tolist() == (np.array(weights) > 0).tolist()
+
+
+@settings(max_examples=200)
+@given(
+    st.integers(1, 3000),
+    st.sampled_from([1, 2, 25, 250, 5000]),
+    st.sampled_from([0, 0.3, 0.95, 1]),
+    st.sampled_from([1, 4, 1 << 20]),
+)
+def test_a_draw_is_that_of_a_stable_sort_even_among_ties(size, k, top_p, levels):
+    logits = (np.random.default_rng(size).integers(levels, size=size) * 8 / levels - 4).astype("f4")
+    order = np.argsort(-logits, kind="stable")[:k]
+    totals = np.exp(logits[order] / np.float64(0.7)).cumsum()
+    kept = np.sort(order[: totals.searchsorted(top_p * totals[-1] * (1 - 1e-12)) + 1])
+    totals = np.exp(logits[kept] / np.float64(0.7)).cumsum()
+    expected = kept[totals.searchsorted(np.random.default_rng(k).random(5) * totals[-1])]
+    sampler = LogitsProcessor(0.7, k, k, top_p)
+    assert [sampler.sample(logits) for _ in range(5)] == expected.tolist()
 
 
 def test_greedy_takes_the_first_best_and_ignores_the_pad_bias():

@@ -1,1 +1,1 @@
-"""What a transformer does between its products: norms, gating, RoPE and attention."""
+"""What a transformer does between its products: norms, gating, RoPE, attention and sampling."""
