@@ -11,6 +11,9 @@ REVERSED = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="
 def shift(op):
     dtype, function = op.dtype(), np.left_shift if op.opcode == "shl" else np.right_shift
     # NumPy, like PTX, shifts everything out when the count reaches the width.
+    if op.operands[2].isdigit():
+        count = dtype.type(min(int(op.operands[2]), 64))
+        return op.compute(lambda a, _: function(a, count), dtype, U32)
     return op.compute(lambda a, n: function(a, np.minimum(n, 64).astype(dtype)), dtype, U32)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from .errors import forbid
 from .instruction import PRED, S32, U32, decodes
 
-LANE_BITS = np.uint32(1) << np.arange(32, dtype=U32)
+LANES = np.arange(32, dtype=S32)
 REDUCTIONS = {
     "add": np.add,
     "min": np.minimum,
@@ -29,8 +29,9 @@ def _among_members(op, function, *dtypes):
             return True
         outside = members & batch.registers["%lanemask_eq"] == 0
         forbid(batch.mask & outside, batch.threads, "a lane outside its own member mask")
-        values = [batch.full(read(batch.registers)) for read in readers]
-        write(batch, function(batch, members & batch.warp_bits(batch.mask), *values))
+        value, *others = (read(batch.registers) for read in readers)
+        partners = members & batch.warp_bits(batch.mask)
+        write(batch, function(batch, partners, batch.full(value), *others))
 
     return step
 
@@ -40,7 +41,8 @@ def shuffle(op):
     mode, tells = op.need("up", "down", "bfly", "idx"), isinstance(op.operands[0], list)
 
     def shuffled(batch, partners, value, b, c):
-        lane, b, segment = batch.registers["%laneid"].view(S32), b & 31, c >> 8 & 31
+        b, c = (x.reshape(-1, 32) if len(x) > 1 else x for x in (b, c))
+        lane, b, segment = LANES, b & 31, c >> 8 & 31
         edge = lane & segment | c & 31 & ~segment
         if mode == "idx":
             source = lane & segment | b & ~segment
@@ -48,9 +50,12 @@ def shuffle(op):
             source = {"up": np.subtract, "down": np.add, "bfly": np.bitwise_xor}[mode](lane, b)
         valid = source >= edge if mode == "up" else source <= edge
         source = np.where(valid, source, lane)
-        result = value.take(np.arange(batch.size) - lane + source)
-        result |= (partners >> source.view(U32) & 1) - 1  # An absent lane gives poison.
-        return [result, valid] if tells else result
+        result = value.take(np.arange(0, batch.size, 32)[:, None] + source)
+        if partners.min() != 0xFFFFFFFF:  # An absent lane gives poison.
+            result |= (partners.reshape(-1, 32) >> source.view(U32) & 1) - 1
+        if tells:
+            return [result.ravel(), np.broadcast_to(valid, result.shape).ravel()]
+        return result.ravel()
 
     return _among_members(op, shuffled, op.dtype(), S32, S32)
 
@@ -92,8 +97,10 @@ def reduce(op):
         if (batch.active(partners) == 0xFFFFFFFF).all():
             return function.reduce(by_warp, axis=1, dtype=value.dtype).repeat(32)
         others = partners & ~batch.registers["%lanemask_eq"]
-        for lane, bit in enumerate(LANE_BITS):
-            value = np.where(others & bit, function(value, by_warp[:, lane].repeat(32)), value)
+        for lane in range(32):
+            value = np.where(
+                others >> lane & 1, function(value, by_warp[:, lane].repeat(32)), value
+            )
         return value
 
     return _among_members(op, reduced, op.dtype())

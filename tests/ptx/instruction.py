@@ -109,9 +109,8 @@ class Instruction:
         temporary = key != operand
 
         def write(batch, value):
-            if value.itemsize != held.itemsize and value.dtype.kind not in "iu":
-                value = value.view(unsigned(value.dtype))
-            value = value.view(held) if value.itemsize == held.itemsize else value.astype(held)
+            if value.dtype is not held:
+                value = _as_held(value, held)
             if not (temporary or batch.alone):
                 value = np.where(batch.mask, value, batch.registers[key])
             batch.registers[key] = value
@@ -124,7 +123,16 @@ class Instruction:
         sources = [name for source in sources for name in listed(source)]
         dtypes += dtypes[-1:] * len(sources)
         write, readers = self.writer(target), list(map(self.reader, sources, dtypes))
+        if len(readers) == 2:  # by far the commonest
+            a, b = readers
+            return lambda batch: write(batch, function(a(batch.registers), b(batch.registers)))
         return lambda batch: write(batch, function(*[read(batch.registers) for read in readers]))
+
+
+def _as_held(value, held):
+    if value.itemsize == held.itemsize:
+        return value.view(held)
+    return (value if value.dtype.kind in "iu" else value.view(unsigned(value.dtype))).astype(held)
 
 
 def listed(operand):

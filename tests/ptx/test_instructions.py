@@ -59,6 +59,7 @@ INTEGER_CASES = [
     ("min.u32", "u32 u32 u32", min),
     ("shl.b64", "u64 u64 u32", lambda a, n: a << min(n, 64)),
     ("shr.s32", "s32 s32 u32", lambda a, n: a >> n),
+    ("shr.s32 {0},{1},40", "s32 s32", lambda a: a >> 40),
     ("shr.u16", "u16 u16 u32", lambda a, n: a >> n),
     ("shf.l.wrap.b32", "u32 u32 u32 u32", lambda a, b, n: b << n % 32 | a >> 32 - n % 32),
     ("shf.r.clamp.b32", "u32 u32 u32 u32", lambda a, b, n: (b << 32 | a) >> min(n, 32)),
@@ -190,6 +191,7 @@ def test_pairs_of_halves(rng):
         ("shfl.sync.up.b32 {0},{1},3,0x1800,-1", lambda w, i: w[i - 3 * (i % 8 >= 3)]),
         ("shfl.sync.down.b32 {0}|p0,{1},3,0x181f,-1", lambda w, i: w[i + 3 * (i % 8 < 5)]),
         ("shfl.sync.idx.b32 {0},{1},9,0x181f,-1", lambda w, i: w[i // 8 * 8 + 1]),
+        ("shfl.sync.idx.b32 {0},{1},{1},31,-1", lambda w, i: w[w[i]]),
         ("redux.sync.add.u32 {0},{1},-1", lambda w, i: sum(w)),
         (
             "setp.lt.u32 p0,t,9; @p0 redux.sync.add.u32 {0},{1},511",
