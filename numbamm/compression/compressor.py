@@ -29,6 +29,13 @@ class _Step(NamedTuple):
     packet: CompressedGradient
     memory: Memory
     commit: Callable[[], None] | None  # updates the memory's arrays
+    from_device: bool
+
+    def beside_gradient(self, mean: NDArray[Any]) -> Any:
+        if self.memory.context is None or not self.from_device:
+            return mean
+        with self.memory.context as context:
+            return placement.export(context, context.tensor(mean))
 
 
 class GradientCompressor:
@@ -138,7 +145,7 @@ class GradientCompressor:
         """Compress on every rank, and give each the dense mean of all the packets, bit for bit.
 
         If any rank's input is bad, or the ranks disagree on names or shapes, every rank raises the
-        same error and no state changes.
+        same error and no state changes. A CuPy gradient's mean is a CuPy array.
 
         Parameters
         ----------
@@ -159,9 +166,10 @@ class GradientCompressor:
             own if rank == me else exchange.unpack(message, own)
             for rank, message in enumerate(messages)
         )
+        results = {key: step.beside_gradient(means[key]) for key, step in steps.items()}
         self._commit(steps)
         self._bytes_sent += messages[me].size
-        return _as_given(gradient, {key: means[key] for key in own})
+        return _as_given(gradient, results)
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """A copy of the state, as a flat and versioned dict of arrays. It holds no settings."""
@@ -207,10 +215,10 @@ class GradientCompressor:
         packet = CompressedGradient._adopt(indices, encoded, array.shape)
         if packet is None:
             raise ValueError(f"{call}: {label} has a value too large to send as {self._rounding}")
-        if not (self._fields and k):
-            return _Step(packet, memory, None)
-        unsent = None if self._rounding is None else values - packet.values
-        return _Step(packet, memory, work.prepare_commit(unsent))
+        commit = None
+        if self._fields and k:
+            commit = work.prepare_commit(None if self._rounding is None else values - packet.values)
+        return _Step(packet, memory, commit, isinstance(array, Tensor))
 
     def _memory(
         self, subject: str, name: str, array: NDArray[Any] | Tensor, context: Context | None
@@ -235,7 +243,7 @@ class GradientCompressor:
         return min(size, max(1, math.ceil(size * fraction)))
 
     def _commit(self, steps: dict[str, _Step]) -> None:
-        for name, (_, memory, commit) in steps.items():
+        for name, (_, memory, commit, _) in steps.items():
             if commit is not None:
                 commit()
             memory.steps += 1

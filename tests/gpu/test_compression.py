@@ -1,10 +1,13 @@
 """Gradient compression on the GPU sends, and remembers, the bits that it does on the CPU."""
 
 import pickle
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
+
+from numbamm.compression import exchange
 
 from ..compression import test_compressor as cpu
 from ..compression.test_compressor import compressor, frozen
@@ -98,6 +101,15 @@ def test_running_out_of_memory_changes_nothing(make_gpu):
         with pytest.raises(MemoryError):
             ours.compress({"small": small, "large": np.ones(1 << 17, np.float32)})
     assert frozen(ours.state_dict()) == before
+
+
+def test_a_mean_is_where_its_gradient_is(gpu, monkeypatch):
+    monkeypatch.setattr(exchange, "check_communicator", lambda comm: None)
+    monkeypatch.setattr(exchange, "exchange", lambda _, sent: [np.frombuffer(sent[0], np.uint8)])
+    gradient, alone = np.float32([[1, -3], [2, 0]]), mock.Mock(Get_rank=lambda: 0)
+    means = compressor(0.5).allreduce({"host": gradient, "device": gpu.asarray(gradient)}, alone)
+    assert isinstance(means["host"], np.ndarray)
+    assert means["device"].get().tolist() == means["host"].tolist() == [[0, -3], [2, 0]]
 
 
 def test_integers_on_the_device_are_refused(gpu):
