@@ -8,7 +8,7 @@ from ..io.dialects.settings import Settings
 from ..io.files import quoted
 from ..nn.transformer import Shape
 
-# The first models were published without a config.
+# The first models were published without a config, so this is what one that gives no sizes means.
 MOSHI_7B = {
     "dim": 4096,
     "num_heads": 32,
@@ -30,7 +30,9 @@ MOSHI_7B = {
     "depformer_weights_per_step": True,
 }
 NORM_EPS = {"rms_norm": 1e-5, "rms_norm_f32": 1e-8, "layer_norm": 1e-5, "layer_norm_f32": 1e-8}
+HIBIKI_CONDITIONS = {"condition": "very_good", "negative_condition": "very_bad"}
 
+_MODEL_TYPES = "moshi", "stt", "hibiki"
 _MAX_SIZE = 1 << 24
 _MAX_STREAMS = _MAX_LAYERS = _MAX_DELAY = 1 << 10
 _MAX_SECONDS = 3600
@@ -51,6 +53,7 @@ _INERT = {
     *("gradient_checkpointing", "lora_rank", "lora_scaling"),
 }
 _REFUSED = {
+    "architectures": "transformers' layout; use Kyutai's PyTorch, candle or MLX files",
     "cross_attention": "cross-attention",
     "demux_second_stream": "two text streams",
     "demux_second_text_stream": "two text streams",
@@ -84,11 +87,13 @@ class Sampling(NamedTuple):
 
 class Architecture:
     def __init__(self, config: Settings) -> None:
+        if not config.values.keys() & MOSHI_7B.keys():
+            config = Settings(config.path, {**MOSHI_7B, **config.values})
+        stated_type = config.get("model_type") and config.choice("model_type", _MODEL_TYPES)
         for key, meaning in _REFUSED.items():
             config.forbid(key, meaning)
         _refuse_others(config, {*_READ, *_INERT, *_REFUSED})
         self.config = config
-        self.model_type: str = config.choice("model_type", ("moshi", "stt", "hibiki"), "moshi")
         # Absent keys have the defaults of Kyutai's PyTorch code, which made the weights.
         config.choice("causal", (True,), True)
         self.norm: str = config.choice("norm", ("rms_norm", "rms_norm_f32"), "layer_norm")
@@ -108,12 +113,21 @@ class Architecture:
         self.delays = tuple(delays)
         self.depformer = _depformer(config, self.slices) if self.slices else None
         self.conditioner = _conditioner(config)
+        self.model_type: str = stated_type or _evident_type(self.slices, self.conditioner)
 
         advice, stt = config.section("lm_gen_config"), config.section("stt_config")
         self.text_sampling = _sampling(advice, "_text", Sampling(0.7, 25))
         self.audio_sampling = _sampling(advice, "", Sampling(0.8, 250))
         self.text_delay_seconds = _number(stt, "audio_delay_seconds", 0, most=_MAX_SECONDS)
         self.prefix_seconds = _number(stt, "audio_silence_prefix_seconds", 0, most=_MAX_SECONDS)
+
+
+def _evident_type(slices: int, conditioner: Conditioner | None) -> str:
+    """Kyutai's MLX code reads no model_type, and its Hibiki was published without one."""
+    if not slices:
+        return "stt"
+    offered = (conditioner and conditioner.values) or ()
+    return "hibiki" if HIBIKI_CONDITIONS["condition"] in offered else "moshi"
 
 
 def _shape(config: Settings, prefix: str, positions: str) -> Shape:

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from ..nn.kv_cache import cache_dtype, cache_length
 from ..ops.arguments import integer, real_number
+from .architecture import HIBIKI_CONDITIONS
 from .lm import MoshiLm
 
 _CALL = "GenerateConfig"
@@ -117,7 +118,7 @@ class GenerateConfig:
             "text_start_token": model.text_start,
         }
         if model.model_type == "hibiki" and model.conditioner:
-            changes = {"condition": "very_good", "negative_condition": "very_bad"} | changes
+            changes = HIBIKI_CONDITIONS | changes
         config = cls(**fields | changes)  # type: ignore[arg-type]
         own = model.delays[: config.total_audio_codebooks()]
         if changes.keys() & {"acoustic_delay", "delays"} or config._delays()[: len(own)] == own:

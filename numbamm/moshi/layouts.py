@@ -39,7 +39,11 @@ def read_layout(path: Path, stored: Contents, architecture: Architecture) -> dic
         if depformer and (match := _SLICE.fullmatch(name)) and int(match[1]) < architecture.slices:
             name, weight_set = _shared_name(depformer, int(match[1]), match[2])
         if not (match := _ATTENTION.fullmatch(name)):
-            entries.setdefault(name, entry)
+            first = entries.setdefault(name, entry)
+            if name.endswith(".alpha") and first is not entry and not _is_copy(first, entry):
+                raise refusal(
+                    path, f"the slices must share {quoted(name)}, but their copies differ"
+                )
         elif depformer and name.startswith("depformer.") and weight_set is None:
             parts = _unstack(path, name, entry, max(depformer.schedule) + 1)
             entries |= {f"{match[1]}s.{n}.weight": part for n, part in enumerate(parts)}
@@ -62,6 +66,10 @@ def _shared_name(depformer: Depformer, index: int, name: str) -> tuple[str, int]
             name = new + name.removeprefix(old).replace(".gating.", f".gating.{weight_set}.")
             return name, weight_set
     return f"depformer.{index}.{name}", weight_set
+
+
+def _is_copy(first: Entry, second: Entry) -> bool:
+    return np.asarray(first()).tobytes() == np.asarray(second()).tobytes()
 
 
 def _unstack(path: Path, name: str, entry: Entry, count: int) -> Iterator[Entry]:

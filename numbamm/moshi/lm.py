@@ -75,11 +75,8 @@ class MoshiLm:
         """
         call = "MoshiLm.load"
         for name, value, kinds in (
-            ("the model", folder_file_or_hub_id, (str, os.PathLike)),
             ("exact", exact, (bool,)),
             ("cache", cache, (bool, str, os.PathLike)),
-            ("filename", filename or "", (str,)),
-            ("revision", revision or "", (str,)),
         ):
             if not isinstance(value, kinds):
                 allowed = " or ".join(kind.__name__ for kind in kinds)

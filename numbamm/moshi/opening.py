@@ -11,8 +11,8 @@ from ..io.dialects.settings import Settings
 from ..io.files import quoted, refusal
 from ..io.folder import Source
 from ..io.loading import open_source, read_stored
-from .architecture import MOSHI_7B, Architecture
-from .companions import named_file, read_config
+from .architecture import Architecture
+from .companions import codec_pattern, named_file, open_files, read_config
 from .layouts import read_layout
 from .stored import KEY, TOKENIZER, StoredModel, saved_config
 
@@ -29,11 +29,7 @@ _MAX_TOKENIZER_BYTES = 1 << 27
 def open_model(
     where: str | os.PathLike[str], filename: str | None, revision: str | None
 ) -> StoredModel:
-    source, name = open_source(where, revision)
-    if name is not None and filename is not None:
-        raise ValueError(f"MoshiLm.load: filename is for a folder or a hub id, got {quoted(where)}")
-    if filename is not None:
-        name = choose(source, filename)
+    source, name = open_files("MoshiLm.load", where, filename, revision)
     folder = posixpath.dirname(name or "")
     home, config = source, None
     if name is None:
@@ -46,7 +42,7 @@ def open_model(
     if KEY in contents.metadata:
         config = saved_config(path, contents.metadata[KEY])
     config = config or read_config(source, posixpath.join(folder, "config.json"))
-    architecture = Architecture(config or Settings(path, MOSHI_7B))
+    architecture = Architecture(config or Settings(path, {}))
     entries = read_layout(path, contents, architecture)
     if tokenizer := entries.pop(TOKENIZER, None):
         read_tokenizer = lambda: np.asarray(tokenizer()).tobytes()  # noqa: E731
@@ -60,13 +56,9 @@ def find_codec(where: str, revision: str | None) -> str | None:
     """What to give `Mimi.load` for the codec that comes with a model, if one does."""
     source, name = open_source(where, revision)
     config = read_config(source, "config.json")
-    if (config and config.get("mimi_name")) or any(map(_is_codec, source.names())):
+    if (config and config.get("mimi_name")) or any(map(codec_pattern, source.names())):
         return where if name is None else os.path.dirname(where) or os.curdir
     return None
-
-
-def _is_codec(name: str) -> bool:
-    return name.startswith(("mimi", "tokenizer-")) and name.endswith(".safetensors")
 
 
 def _find_weights(source: Source, config: Settings | None) -> tuple[Source, str]:
@@ -80,9 +72,11 @@ def _find_weights(source: Source, config: Settings | None) -> tuple[Source, str]
         for name in source.names()
         if name.endswith((".safetensors", ".gguf"))
         and not name.startswith(".")
-        and not _is_codec(name)
+        and not codec_pattern(name)
     ]
     found = usual or others
+    if not found:
+        raise source.missing(f"{source.label} has no language model in .safetensors or .gguf")
     return source, found[0] if len(found) == 1 else choose(source, None)
 
 

@@ -130,8 +130,10 @@ def _slice_step(
 
 def _check_fit(lm: MoshiLm, config: GenerateConfig) -> None:
     model = lm._stored.architecture
+    # The user's columns follow the generated ones, and must meet the user's embeddings.
+    fewest = model.slices if config.input_audio_codebooks and model.streams > model.slices else 0
     for name, value, least, most in (
-        ("generated_audio_codebooks", config.generated_audio_codebooks, 0, model.slices),
+        ("generated_audio_codebooks", config.generated_audio_codebooks, fewest, model.slices),
         ("total_audio_codebooks", config.total_audio_codebooks(), 0, model.streams),
         ("audio_vocab_size", config.audio_vocab_size, model.audio_pad + 1, model.audio_pad + 1),
         ("text_pad_token", config.text_pad_token, 0, model.text_vocabulary - 1),

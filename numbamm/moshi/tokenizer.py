@@ -16,7 +16,7 @@ class Tokenizer:
             raise FormatError("the model's tokenizer is not a SentencePiece model") from None
 
     def encode(self, text: str) -> list[int]:
-        return list(self._pieces.encode(text))
+        return list(self._pieces.encode(text.encode()))  # which refuses a lone surrogate
 
     def spelling(self, token: int) -> bytes:
         """UTF-8, perhaps only part of a character."""

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import numbamm as nmm
 from numbamm.io.dialects.settings import Settings
 from numbamm.moshi import MoshiLm, stored
-from numbamm.moshi.architecture import MOSHI_7B, Architecture
+from numbamm.moshi.architecture import Architecture
 from numbamm.moshi.tokenizer import Tokenizer
 from numbamm.nn.embedding import Embedding
 from tests.moshi.cases import FIXTURES, check_against_kyutai
@@ -65,8 +65,31 @@ def test_no_config_means_moshi_7b(tmp_path):
     shutil.copy(FIXTURES / "moshi/model.safetensors", tmp_path)
     with pytest.raises(nmm.FormatError, match="taken for Moshi 7B"):
         MoshiLm.load(tmp_path)
-    model = Architecture(Settings(tmp_path, MOSHI_7B))
-    assert (model.shape, model.delays[:9]) == ((4096, 32, 32, 32, 1e4, True), (0, *[1] * 7, 0))
+    for config in {}, {"model_type": "moshi", "moshi_name": "model.q8.gguf"}:
+        model = Architecture(Settings(tmp_path, config))
+        assert (model.shape, model.delays[:9]) == ((4096, 32, 32, 32, 1e4, True), (0, *[1] * 7, 0))
+
+
+@pytest.mark.parametrize("name", ["moshi", "stt", "hibiki"])
+def test_a_model_that_does_not_state_its_type_is_recognised(tmp_path, name):
+    """As kyutai/hibiki-1b-mlx-bf16 doesn't."""
+    lm = MoshiLm.load(copy(tmp_path, name, model_type=None))
+    assert lm.model_type == name
+    check_against_kyutai(name, lm, steps=4)
+
+
+def test_a_codec_is_not_taken_for_the_model(tmp_path):
+    (tmp_path / "tokenizer-e351c8d8-checkpoint125.safetensors").touch()
+    with pytest.raises(FileNotFoundError, match="has no language model"):
+        MoshiLm.load(tmp_path)
+
+
+def test_slices_with_norms_of_their_own_are_refused(tmp_path):
+    tensors = dict(nmm.load(FIXTURES / "hibiki/mlx.safetensors"))
+    name = "depformer.slices.2.transformer.layers.1.norm2.weight"
+    nmm.save(copy(tmp_path, "hibiki") / "model.safetensors", tensors | {name: -tensors[name]})
+    with pytest.raises(nmm.FormatError, match=r"layers\.1\.norm2.*copies differ"):
+        MoshiLm.load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +108,7 @@ def test_no_config_means_moshi_7b(tmp_path):
         ("delays", [0, 0, 1]),
         ("delays", [1, 0, 1, 0, 1]),
         ("lm_gen_config", []),
+        ("architectures", ["MoshiForConditionalGeneration"]),
     ],
 )
 def test_a_config_that_we_cannot_compute_is_refused_by_name(tmp_path, key, value):
@@ -172,6 +196,8 @@ def test_the_tokenizer_is_needed_only_for_text(tmp_path):
     assert "".join(lm.decode_text([token]) for token in tokens) == " the fox jumps"
     with pytest.raises(ValueError, match=r"tokens\[0\] is 49"):
         lm.decode_text([49])
+    with pytest.raises(ValueError, match="surrogate"):
+        lm.encode_text("\udcff")
 
 
 def test_a_character_may_take_several_tokens():
@@ -191,6 +217,7 @@ def test_bad_arguments_are_refused_before_any_file_is_read():
         (ValueError, "unknown format 'q9'", {"quantize": "q9"}),
         (TypeError, "gpu must be a Gpu", {"gpu": True}),
         (TypeError, "exact must be bool", {"exact": "yes"}),
+        (TypeError, "filename must be a str", {"filename": 0}),
     ]:
         with pytest.raises(error, match=message):
             MoshiLm.load("missing/model.safetensors", **options)

@@ -152,6 +152,7 @@ def test_a_shorter_context_forgets_sooner():
         ("moshi", {"context": 9}, "context is 9, but must be at most 8"),
         ("moshi", {"audio_vocab_size": 2049}, "must be 33"),
         ("moshi", {"input_audio_codebooks": 3}, "total_audio_codebooks is 5"),
+        ("moshi", {"generated_audio_codebooks": 1}, "codebooks is 1, but must be 2"),
         ("moshi", {"text_start_token": 32000}, "text_start_token"),
         ("moshi", {"guidance": 2}, "takes no condition"),
         ("moshi", {"condition": "good"}, "takes no condition"),

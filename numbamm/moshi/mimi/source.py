@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ...io.checkpoint import Checkpoint
@@ -10,28 +9,15 @@ from ...io.choice import choose
 from ...io.dialects.settings import Settings
 from ...io.files import quoted
 from ...io.folder import Source
-from ...io.loading import open_source, read_stored
-from ..companions import named_file, read_config
+from ...io.loading import read_stored
+from ..companions import codec_pattern, named_file, open_files, read_config
 from .config import Config, kyutai_config, transformers_config
-
-_KYUTAI_NAMES = "tokenizer-*.safetensors", "mimi*.safetensors"
 
 
 def open_mimi(
     where: str | os.PathLike[str], filename: str | None, revision: str | None
 ) -> tuple[Path, Checkpoint, Config]:
-    if not isinstance(where, str | os.PathLike):
-        raise TypeError(f"Mimi.load: expected a path or a hub id, got {type(where).__name__}")
-    for keyword, value in ("filename", filename), ("revision", revision):
-        if not isinstance(value, str | None):
-            raise TypeError(f"Mimi.load: {keyword} must be a str, got {type(value).__name__}")
-    source, name = open_source(where, revision)
-    if filename is not None:
-        if name is not None:
-            raise ValueError(
-                f"Mimi.load: filename is for a folder or a hub id, got {quoted(where)}"
-            )
-        name = choose(source, filename)
+    source, name = open_files("Mimi.load", where, filename, revision)
     folder = posixpath.dirname(name or "")
     settings = read_config(source, posixpath.join(folder, "config.json"))
     config = _config(source, folder, settings)  # first, so that what we refuse isn't downloaded
@@ -55,10 +41,8 @@ def _config(source: Source, folder: str, settings: Settings | None) -> Config:
 def _find_weights(source: Source, settings: Settings | None) -> tuple[Source, str]:
     if settings is not None and settings.get("mimi_name") is not None:
         return _required(source, "", settings, "mimi_name")
-    for pattern in _KYUTAI_NAMES:
-        if any(fnmatchcase(name, pattern) for name in source.names()):
-            return source, choose(source, pattern)
-    return source, choose(source, None)
+    patterns = filter(None, map(codec_pattern, sorted(source.names())))
+    return source, choose(source, next(patterns, None))
 
 
 def _required(source: Source, folder: str, settings: Settings, key: str) -> tuple[Source, str]:
