@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The tests find mpiexec there.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-arm test-oldest lint peers asv bench-compare
+.PHONY: demo test test-arm test-oldest gpu-check lint peers asv bench-compare
 
 demo: $(VENV)/installed
 	$(BIN)/numbamm bench
@@ -21,6 +21,10 @@ test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
 	$(VENV)-oldest/bin/pip install -q -c tools/oldest.txt -e . hypothesis pytest
 	$(VENV)-oldest/bin/pytest -q $(or $(ARGS),tests/cpu/test_short_form.py tests/io tests/formats)
+
+# With the packages that $(PYTHON) already has.
+gpu-check:
+	PYTHON=$(PYTHON) tools/gpu-check $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check

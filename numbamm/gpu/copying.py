@@ -3,11 +3,22 @@
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from .context import Context
 from .kernel import Program, kernel
-from .simt import FLOAT16, Int64, Pointer, Value, block_index, thread_index, when
+from .simt import (
+    FLOAT16,
+    Int64,
+    Int64s,
+    Pointer,
+    Value,
+    block_index,
+    loop,
+    register_dtype,
+    thread_index,
+    when,
+)
 from .tensor import Axis, Tensor, merged_axes, with_axes
 
 ALIGNMENT = 16  # of the widest load
@@ -26,11 +37,11 @@ def contiguous(context: Context, tensor: Tensor, dtype: DTypeLike | None = None)
     return out
 
 
-def copy(context: Context, source: Tensor, out: Tensor) -> None:
-    """Convert as C does. The tensors have one shape, and don't overlap."""
+def copy(context: Context, source: Tensor, out: Tensor, *, adds: bool = False) -> None:
+    """Convert as C does, and store or add. The tensors have one shape, and don't overlap."""
     if not out.size:
         return
-    if source.dtype == out.dtype:
+    if source.dtype == out.dtype and not adds:
         if source.is_contiguous and out.is_contiguous:
             return context.copy_bytes(source, out)
         source, out = (tensor.view(f"u{out.dtype.itemsize}") for tensor in (source, out))
@@ -43,11 +54,21 @@ def copy(context: Context, source: Tensor, out: Tensor) -> None:
         length, axis = min(lengths) if len(axes) > _AXES else max(lengths)
         for part in slice(length // 2), slice(length // 2, None):
             key = (*[slice(None)] * axis, part)
-            copy(context, source[key], out[key])
+            copy(context, source[key], out[key], adds=adds)
         return
     layout = out.size, *out.shape[1:], *source.steps, *out.steps
     blocks = -(-out.size // (_THREADS * _EACH))
-    context.launch(_copy(source.dtype, out.dtype), blocks, source, out, *layout)
+    context.launch(_copy(source.dtype, out.dtype, adds), blocks, source, out, *layout)
+
+
+def take_rows(
+    context: Context, matrix: Tensor, rows: NDArray[np.intp], dtype: np.dtype[Any]
+) -> Tensor:
+    """`matrix[rows]` in a float dtype, for rows that are in range."""
+    out = context.empty((len(rows), matrix.shape[1]), dtype)
+    arguments = matrix, context.tensor(rows.astype(np.int64)), out, matrix.shape[1], *matrix.steps
+    context.launch(_take_rows(matrix.dtype, dtype), len(rows), *arguments)
+    return out
 
 
 def in_memory(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -55,8 +76,8 @@ def in_memory(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype
 
 
-@kernel({(np.dtype(np.float32), FLOAT16): "F2F", (np.dtype(np.uint8), np.dtype(np.uint8)): ""})
-def _copy(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
+@kernel({(np.dtype(np.float32), FLOAT16, False): "F2F"})
+def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
     source_dtype, out_dtype = in_memory(old), in_memory(new)
 
     def body(
@@ -84,6 +105,25 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
             moves.append((index < size, place, element.load_if(index < size)))
         for is_inside, place, value in moves:
             with when(is_inside):
+                if adds:
+                    value = place.load() + value.to(register_dtype(new))
                 place.store(value != 0 if new.kind == "b" else value)
+
+    return Program(body, _THREADS)
+
+
+@kernel({(FLOAT16, np.dtype(np.float32)): ""})
+def _take_rows(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
+    def body(
+        matrix: Annotated[Pointer, old],
+        rows: Int64s,
+        out: Annotated[Pointer, new],
+        width: Int64,
+        row_step: Int64,
+        column_step: Int64,
+    ) -> None:
+        row, place = matrix + rows[block_index()] * row_step, block_index().to(np.int64) * width
+        for column in loop(width, start=thread_index().to(np.int64), step=_THREADS):
+            out[place + column] = row[column * column_step]
 
     return Program(body, _THREADS)

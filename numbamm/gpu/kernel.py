@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,7 +64,7 @@ class Family:
     def __call__(self, *constants: Any) -> Kernel:
         return self._specialise(*constants)
 
-    def examples(self) -> Iterable[Kernel]:
+    def examples(self) -> Iterator[Kernel]:
         return (self(*constants) for constants in self._examples)
 
     def _make(self, *constants: Any) -> Kernel:

@@ -6,13 +6,25 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..formats.families import WHOLE_SPANS
-from ..ops.arguments import as_float_array, as_real_array, float_dtype
+from ..ops.arguments import float_dtype
 from ..ops.array import QuantizedArray
-from ..ops.gather import expert_of
+from ..ops.operands import on_host
 from ..ops.quantize import quantize
-from ..ops.routing import Routes, as_indices
+from ..ops.routing import Routes, as_indices, check_routes
 from .stats import InputStats
-from .weights import Weight, project, rounded_sum, to_floats, working_dtype
+from .weights import (
+    Weight,
+    as_floats,
+    as_reals,
+    beside,
+    host_floats,
+    project,
+    project_experts,
+    rounded_sum,
+    rows_of,
+    to_floats,
+    working_dtype,
+)
 
 
 class _Layer:
@@ -24,7 +36,7 @@ class _Layer:
     def __init__(self, weight: ArrayLike | QuantizedArray, *, exact: bool = False) -> None:
         call = type(self).__name__
         if not isinstance(weight, QuantizedArray):
-            weight = as_float_array(call, "weight", weight)
+            weight = as_floats(call, "weight", weight)
         if weight.ndim not in (2, 3):
             raise ValueError(
                 f"{call}: weight must have shape (N, K) or (E, N, K), got {weight.shape}"
@@ -36,7 +48,7 @@ class _Layer:
 
     @property
     def weight(self) -> Weight:
-        """The ndarray or `QuantizedArray` itself, not a copy."""
+        """The array or `QuantizedArray` itself, not a copy."""
         return self._weight
 
     def forward(self, x: ArrayLike) -> NDArray[Any]:
@@ -56,7 +68,7 @@ class _Layer:
                 f"{call}: the weight must have shape (N, K), got {weight.shape};"
                 " for experts, call gather_forward"
             )
-        x = as_float_array(call, "x", x)
+        x = as_floats(call, "x", x)
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(
                 f"{call}: x must have shape (..., {weight.shape[1]}) for a weight of shape"
@@ -64,7 +76,7 @@ class _Layer:
             )
         result = project(x, weight, self._bias, self._exact)
         if (stats := self._stats) is not None:
-            stats.add(x)
+            stats.add(on_host(x))
         return result
 
     def __call__(self, x: ArrayLike) -> NDArray[Any]:
@@ -86,14 +98,11 @@ class _Layer:
         if weight.ndim != 3:
             raise ValueError(f"{call}: the weight must have shape (E, N, K), got {weight.shape}")
 
-        def multiply(index: int, rows: NDArray[Any]) -> NDArray[Any]:
-            expert = weight[index] if isinstance(weight, np.ndarray) else expert_of(weight, index)
-            return project(rows, expert, None if bias is None else bias[index], self._exact)
-
-        routes = Routes(call, x, indices, weight.shape)
-        result = routes.apply(multiply)
+        x = as_floats(call, "x", x)
+        chosen, _ = check_routes(call, x.shape, on_host(indices), weight.shape)
+        result = project_experts(call, x, chosen, weight, bias, self._exact)
         if (stats := self._stats) is not None:
-            for index, _, rows in routes:
+            for index, _, rows in Routes(call, on_host(x), chosen, weight.shape):
                 stats.add(rows, index)
         return result
 
@@ -114,7 +123,7 @@ class _Layer:
         if weight.ndim != 2:
             raise ValueError(f"{call}: the weight must have shape (N, K), got {weight.shape}")
         chosen = float_dtype(call, dtype)
-        return to_floats(weight[as_indices(call, "ids", ids, len(weight))], chosen)
+        return rows_of(weight, as_indices(call, "ids", on_host(ids), len(weight)), chosen)
 
     def dequantize(self, dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """A new array of the weights, in float16, bfloat16, float32 or float64."""
@@ -123,9 +132,9 @@ class _Layer:
     def __repr__(self) -> str:
         weight = self._weight
         kind = (
-            f"dtype={weight.dtype}"
-            if isinstance(weight, np.ndarray)
-            else f"format={weight.format!r}"
+            f"format={weight.format!r}"
+            if isinstance(weight, QuantizedArray)
+            else f"dtype={weight.dtype}"
         )
         options = ", bias=True" * (self._bias is not None) + ", exact=True" * self._exact
         return f"{type(self).__name__}(shape={weight.shape}, {kind}{options})"
@@ -190,7 +199,7 @@ class Linear(_Layer):
         super().__init__(weight, exact=exact)
         if bias is not None:
             call, shape = type(self).__name__, self._weight.shape[:-1]
-            self._bias = as_real_array(call, "bias", bias)
+            self._bias = as_reals(call, "bias", bias)
             if self._bias.shape != shape:
                 raise ValueError(f"{call}: bias must have shape {shape}, got {self._bias.shape}")
 
@@ -210,10 +219,10 @@ class Linear(_Layer):
 
         Weights that are already quantized are decoded first, so the two errors add up.
         """
-        floats = self._weight if isinstance(self._weight, np.ndarray) else self.dequantize()
-        self._weight = quantize(
-            floats, format, importance=importance, bits=bits, group_size=group_size
-        )
+        old = self._weight
+        floats = on_host(self.dequantize() if isinstance(old, QuantizedArray) else old)
+        new = quantize(floats, format, importance=importance, bits=bits, group_size=group_size)
+        self._weight = beside(old, new)
 
     def with_delta(
         self,
@@ -237,12 +246,12 @@ class Linear(_Layer):
             As in `quantize`.
         """
         call, weight = self._name("with_delta"), self._weight
-        delta = as_float_array(call, "delta", delta)
+        delta = as_floats(call, "delta", on_host(delta))
         if delta.shape != weight.shape:
             raise ValueError(f"{call}: delta must have shape {weight.shape}, got {delta.shape}")
-        total = to_floats(weight, working_dtype(weight, delta))
+        total = host_floats(weight, working_dtype(weight, delta))
 
-        if format is None and isinstance(weight, np.ndarray):
+        if format is None and not isinstance(weight, QuantizedArray):
             if any(option is not None for option in (importance, bits, group_size)):
                 raise ValueError(
                     f"{call}: the weight is dense, so importance, bits and group_size need a format"
@@ -250,7 +259,7 @@ class Linear(_Layer):
             total = rounded_sum(total, delta, weight.dtype)
             if not np.isfinite(total).all():
                 raise ValueError(f"{call}: weight + delta must be finite in {total.dtype}")
-            return Linear(total, self._bias, exact=self._exact)
+            return Linear(beside(weight, total), self._bias, exact=self._exact)
 
         if format is None and isinstance(weight, QuantizedArray):
             format, layout = weight.format, weight._storage.layout
@@ -265,6 +274,7 @@ class Linear(_Layer):
         assert format is not None
         layer = Linear(rounded_sum(total, delta, total.dtype), self._bias, exact=self._exact)
         layer.quantize_in_place(format, importance=importance, bits=bits, group_size=group_size)
+        layer._weight = beside(weight, layer._weight)
         return layer
 
     def begin_track_stats(self) -> None:

@@ -4,11 +4,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from ..ops.arguments import as_float_array, real_number
+from ..ops.arguments import real_number
 from ..ops.matmul import matmul
+from ..ops.operands import on_host
 from .linear import Linear, QMatMul
 from .protocols import QuantMethod, SupportsDelta, check_layer
-from .weights import dense_product, rounded_sum, working_dtype
+from .weights import as_floats, dense_product, rounded_sum, working_dtype
 
 
 class LoraLinear:
@@ -41,7 +42,7 @@ class LoraLinear:
         self, base: QuantMethod, a: ArrayLike, b: ArrayLike, *, scale: float = 1.0
     ) -> None:
         check_layer("LoraLinear", "base", base)
-        a, b = as_float_array("LoraLinear", "a", a), as_float_array("LoraLinear", "b", b)
+        a, b = as_floats("LoraLinear", "a", a), as_floats("LoraLinear", "b", b)
         if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
             raise ValueError(
                 "LoraLinear: a and b must have shapes (R, K) and (N, R),"
@@ -64,10 +65,10 @@ class LoraLinear:
     def forward(self, x: ArrayLike) -> NDArray[Any]:
         """Run unmerged, from shape (..., K) to (..., N). Calling the layer does the same."""
         call, (width, columns) = "LoraLinear.forward", self._shape
-        x = as_float_array(call, "x", x)
+        x = as_floats(call, "x", x)
         if x.shape[-1:] != (columns,):
             raise ValueError(f"{call}: x must have shape (..., {columns}), got {x.shape}")
-        plain = as_float_array(call, "the base's result", self._base.forward(x))
+        plain = as_floats(call, "the base's result", self._base.forward(x))
         if plain.shape != (shape := (*x.shape[:-1], width)):
             raise ValueError(
                 f"{call}: the base's result must have shape {shape}, got {plain.shape}"
@@ -91,9 +92,9 @@ class LoraLinear:
         Stacked adapters are all merged, with one rounding. A coarse format can round most of a
         small adapter away; pass a finer one, such as `format="q8_0"`, or run unmerged.
         """
-        base, delta = self._base, self.delta()
+        base, delta = self._base, on_host(self.delta())
         while isinstance(base, LoraLinear):
-            delta = delta + base.delta()
+            delta = delta + on_host(base.delta())
             base = base._base
         if not isinstance(base, SupportsDelta):
             raise TypeError(

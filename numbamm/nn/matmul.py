@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..gpu.device import is_device_array
 from ..ops.arguments import as_array, real_number
 from ..ops.matmul import matmul
 from .linear import QMatMul
@@ -69,7 +70,9 @@ class MatMul:
     def qmethod_matmul(self, x: ArrayLike, matmul: QuantMethod) -> NDArray[Any]:
         """`matmul.forward(x)` for any `QuantMethod`, so it includes the layer's bias."""
         check_layer("MatMul.qmethod_matmul", "matmul", matmul)
-        return matmul.forward(as_array("MatMul.qmethod_matmul", "x", x))
+        return matmul.forward(
+            x if is_device_array(x) else as_array("MatMul.qmethod_matmul", "x", x)
+        )
 
     def __repr__(self) -> str:
         return "MatMul()"

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..cpu import dense, pool
-from . import placement
+from . import gpu_linear, placement
 from .arguments import BFLOAT16, FLOAT_DTYPES, as_array, check_out, native, real_number
 from .array import QuantizedArray, Transposed
 from .gpu_matmul import matmul_on_gpu
@@ -119,14 +119,15 @@ def matmul(
 
 
 def _times_quantized(
-    a: Any, q: QuantizedArray, out: Any, dtype: _DType | None, scale: float | None
+    x: Any, q: QuantizedArray, out: Any, dtype: _DType | None, scale: float | None
 ) -> Any:
-    x: Any = placement.operand("matmul", "a", a)
+    array = placement.operand("matmul", "a", x)
     if dtype is not None:
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"matmul: with q.T, dtype must be a float dtype, got {dtype}")
-        check_cast("a", x.dtype, dtype)
-        x = placement.converted("matmul", x, dtype)
+        check_cast("a", array.dtype, dtype)
+        on_host = isinstance(array, np.ndarray)
+        x = np.asarray(array, dtype) if on_host else gpu_linear.converted(x, dtype)
     return qmatmul(x, q, out, scale=scale)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import sys
 from unittest import mock
@@ -18,6 +19,8 @@ from . import stand_in
 
 @functools.cache
 def has_hardware():
+    if os.environ.get("NUMBAMM_TEST_GPU") == "hardware":
+        return True
     return shutil.which("nvidia-smi") is not None and nmm.gpu_available()  # CuPy is slow to load
 
 

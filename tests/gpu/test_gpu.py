@@ -136,11 +136,11 @@ def test_a_recording_cannot_give_results_to_the_host(gpu, a):
 
 
 def test_a_second_process_compiles_nothing():
-    cubin = compiler.to_cubin(copying._copy(np.dtype(np.int8), np.dtype(np.float32)), (8, 0))
+    cubin = compiler.to_cubin(next(copying._copy.examples()), (8, 0))
     code = """
         import sys, numpy as np
         from numbamm.gpu import compiler, copying
-        cubin = compiler.to_cubin(copying._copy(np.dtype(np.int8), np.dtype(np.float32)), (8, 0))
+        cubin = compiler.to_cubin(next(copying._copy.examples()), (8, 0))
         print(cubin[1:4], len(cubin), "numba.cuda" in sys.modules)
     """
     assert run_python(code) == f"b'ELF' {len(cubin)} False\n"

@@ -1,0 +1,28 @@
+"""The timing script's own code runs. Its clock and its peer are replaced, and nothing is timed."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from asv_benchmarks.peers import gpu as table
+from asv_benchmarks.suites import gpu as suite
+
+from .conftest import has_hardware
+
+
+def test_the_table_has_a_verdict_for_each_kernel_target(make_gpu):
+    def one_millisecond(run, wait):
+        wait()
+        return 1e-3
+
+    peer = SimpleNamespace(products=lambda *_: 1e-3, top_k=lambda *_: 4e-3)
+    rows = [*table.kernel_rows(make_gpu(), peer, 32, 1000, one_millisecond)]
+    verdicts = [verdict for *_, verdict in rows if verdict]
+    assert verdicts == [*2 * ["3: met", "0.7: met"], *2 * ["2: met"], "0.6: met", *2 * ["3: met"]]
+
+
+def test_asv_skips_the_suite_without_a_gpu():
+    if has_hardware():
+        pytest.skip("there is one")
+    with pytest.raises(NotImplementedError):
+        suite.Dense().setup("float16", 1)
