@@ -35,8 +35,12 @@ class Ptx(NamedTuple):
 def to_ptx(kernel: Kernel, capability: Capability) -> Ptx:
     capability = min(capability, _NEWEST_PTX)
     text = cached(f"{kernel} {capability} ptx", lambda: _compile(kernel, capability)).decode()
-    (entry,) = re.findall(r"\.entry (\w+)", text)
-    return Ptx(text, entry, int(text.rpartition(" ")[2]))
+    # Numba's name for it changes from one process to the next, and says nothing to a profiler.
+    (mangled,), entry = (
+        re.findall(r"\.entry (\w+)", text),
+        re.sub(r"[^A-Za-z0-9]+", "_", f"nmm {kernel}"),
+    )
+    return Ptx(text.replace(mangled, entry), entry, int(text.rpartition(" ")[2]))
 
 
 def to_cubin(kernel: Kernel, capability: Capability) -> bytes:

@@ -7,6 +7,7 @@ import numpy as np
 from ..gpu import dense
 from ..gpu.batching import map_rows
 from ..gpu.context import Context
+from ..gpu.copying import contiguous
 from ..gpu.tensor import Tensor
 from . import placement
 from .arguments import native
@@ -36,9 +37,7 @@ def matmul_on_gpu(
         result = target
         if result is None or not _can_fill(result, dtype, a, b):
             result = empty_beside(context, a if target is None else target, shape, dtype)
-        a, b = (
-            x if _holds(dtype, x.dtype) else placement.converted("matmul", x, dtype) for x in (a, b)
-        )
+        a, b = (_cast(context, operand, dtype) for operand in (a, b))
         matrices = result if columns else result[..., None]
         multiply(
             context,
@@ -49,13 +48,11 @@ def matmul_on_gpu(
         )
         if target is None:
             return placement.export(context, result) if isinstance(result, Tensor) else result[()]
-        if isinstance(result, Tensor) and result is not target:
+        if result is target:
+            return out
+        if isinstance(result, Tensor):
             placement.fill(context, target, result)
-        elif (
-            isinstance(target, np.ndarray)
-            and isinstance(result, np.ndarray)
-            and result is not target
-        ):
+        elif isinstance(target, np.ndarray):
             np.copyto(target, result, casting="unsafe")
         return out
 
@@ -84,12 +81,18 @@ class _Product(NamedTuple):
 
     def run(self, context: Context, scale: float, exact: bool) -> None:
         """Whole if it fits, and otherwise in halves, each of which sends less from the host."""
-        try:
-            return self._run_whole(context, scale, exact)
-        except MemoryError:
-            can_stream = context.config.enable_memory_optimization and not context.is_recording
-            if not (can_stream and (halves := self._halves())):
-                raise
+        can_stream = context.config.enable_memory_optimization and not context.is_recording
+        halves = self._halves() if can_stream else []
+        # Weights that nearly fill the pool would leave room only for tiny batches.
+        crowds = (
+            halves and isinstance(self.b, np.ndarray) and 2 * self.b.nbytes > context.free_bytes()
+        )
+        if not crowds:
+            try:
+                return self._run_whole(context, scale, exact)
+            except MemoryError:
+                if not halves:
+                    raise
         for half in halves:
             half.run(context, scale, exact)
 
@@ -119,7 +122,7 @@ class _Product(NamedTuple):
             return [_Product(a, b, out[0], bias)]
         if out.ndim > 2:
             return [
-                _Product(*(_part(x, half, out.ndim) for x in (a, b, out)), bias)  # type: ignore[call-arg]
+                _Product(_part(a, half, out.ndim), _part(b, half, out.ndim), out[half], bias)
                 for half in _halves_of(len(out))
             ]
         rows, columns = out.shape
@@ -146,9 +149,15 @@ def _send(context: Context, matrices: Array) -> Tensor:
     return context.tensor(matrices)
 
 
-def _holds(dtype: np.dtype[Any], operand: np.dtype[Any]) -> bool:
-    """Whether a cast would change nothing that kernels don't: they widen, and integers wrap."""
-    return dtype.kind in "biu" or native(operand) == dtype or operand.itemsize < dtype.itemsize
+def _cast(context: Context, operand: Array, dtype: np.dtype[Any]) -> Array:
+    """Only a cast that rounds needs a copy: kernels widen by themselves, and integers wrap."""
+    old = native(operand.dtype)
+    if dtype.kind in "biu" or old == dtype or old.itemsize < dtype.itemsize:
+        return operand
+    if isinstance(operand, Tensor):
+        return contiguous(context, operand, dtype)
+    with np.errstate(all="ignore"):  # as in the kernels, overflow is a quiet infinity
+        return operand.astype(dtype)
 
 
 def _can_fill(out: Array, dtype: np.dtype[Any], *operands: Array) -> bool:

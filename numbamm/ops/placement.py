@@ -49,10 +49,6 @@ def context_for(call: str, *operands: Any) -> Context | None:
     return context or (_default_context(*devices) if devices else None)
 
 
-def context_of(call: str, tensor: Tensor) -> Context:
-    return context_for(call, tensor) or _default_context(0)  # an empty one is on no device
-
-
 def device_of(value: Any) -> int | None:
     if isinstance(value, Tensor):
         return int(value.owner.device_id) if value.size else None
@@ -79,23 +75,6 @@ def output(call: str, out: Any, shape: tuple[int, ...]) -> Array:
     elif out.shape != shape:
         raise ValueError(f"{call}: out must have shape {shape}, got {out.shape}")
     return operand(call, "out", out)
-
-
-def converted(call: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    """The array in a dtype, where it lies."""
-    if array.dtype == dtype:
-        return array
-    if not isinstance(array, Tensor):
-        return array.astype(dtype)
-    with context_of(call, array) as context:
-        return contiguous(context, array, dtype)
-
-
-def to_host(call: str, array: Array) -> NDArray[Any]:
-    if not isinstance(array, Tensor):
-        return array
-    with context_of(call, array) as context:
-        return context.read(array if array.is_contiguous else contiguous(context, array))
 
 
 def export(context: Context, tensor: Tensor) -> Any:

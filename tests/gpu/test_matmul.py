@@ -131,3 +131,9 @@ def test_bad_calls_are_refused_before_any_launch(gpu, launched):
         with pytest.raises(error, match=message):
             call()
     assert not launched
+
+
+def test_a_stack_of_rows_is_one_product(gpu, rng, launched):
+    a, b = draw(rng, (9, 1, 130), np.float16), draw(rng, (130, 8), np.float16)
+    assert_product(nmm.matmul(gpu.asarray(a), b).get(), a, b)
+    assert "tensor_cores" in launched[-1]

@@ -47,6 +47,10 @@ def multiply(
         return
     if max(*out.shape[-2:], a.shape[-1]) > _LONGEST:
         raise ValueError(f"matmul: on the GPU, a side has at most {_LONGEST} elements")
+    if b.ndim == 2 < a.ndim == out.ndim and a.shape[:-1] == out.shape[:-1]:
+        rows = merged_axes((a, out), out.ndim - 1)
+        if len(rows) == 1 and rows[0].length <= _LONGEST:  # one tall matrix reads `b` only once
+            a, out = with_axes((a, out), out.ndim - 1, rows)
     a, b = (lines.broadcast_to((*out.shape[:-2], *lines.shape[-2:])) for lines in (a, b.mT))
     if bias is None and out.shape[-1] < min(out.shape[-2], FEW_ROWS + 1):
         a, b, out = b, a, out.mT
@@ -60,8 +64,8 @@ def multiply(
     if narrows and context.config.use_half_precision and not exact:
         half = FLOAT16 if context.config.tensor_cores.data_type is TensorDataType.FP16 else BFLOAT16
         for index in np.ndindex(out.shape[:-2]):
-            (left, rows), (right, columns) = (narrowed(context, x[index], half) for x in (a, b))
-            scaled = epilogue._replace(row_scales=rows, column_scales=columns)
+            (left, down), (right, across) = (narrowed(context, x[index], half) for x in (a, b))
+            scaled = epilogue._replace(row_scales=down, column_scales=across)
             _multiply(context, *(x[None, None] for x in (left, right, out[index])), scaled)
     else:
         for index in np.ndindex(out.shape[:-4]):
