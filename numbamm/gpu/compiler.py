@@ -1,10 +1,12 @@
 """From a kernel to PTX and then to machine code, through the disk cache. Neither needs a GPU."""
 
+import contextlib
 import functools
 import logging
 import re
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, NamedTuple, TypeAlias
 
@@ -67,10 +69,18 @@ def _tool_versions() -> list[str]:
     return [found.version for name in names for found in metadata.distributions(name=name)]
 
 
+@contextlib.contextmanager
+def _despite_new_numpy() -> Iterator[None]:
+    """numba-cuda 0.30 uses a name that NumPy 2.5 removed, and a form that it deprecates."""
+    vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="numba")
+        yield
+
+
+@_despite_new_numpy()
 def _compile(kernel: Kernel, capability: Capability) -> bytes:
     """The PTX of a `@cuda.jit` kernel that runs the program, ending in its shared memory's size."""
-    if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs the name, which NumPy 2.5 removed
-        np.vstack = lambda arrays: np.vstack(arrays)  # type: ignore[attr-defined,assignment,misc,unused-ignore]
     from numba import cuda, from_dtype, types
     from numba.cuda.compiler import _compile_pyfunc_with_fixup
     from numba.cuda.cudadrv import nvvm
