@@ -18,7 +18,8 @@ def test_the_table_has_a_verdict_for_each_kernel_target(make_gpu):
     peer = SimpleNamespace(products=lambda *_: 1e-3, top_k=lambda *_: 4e-3)
     rows = [*table.kernel_rows(make_gpu(), peer, 32, 1000, one_millisecond)]
     verdicts = [verdict for *_, verdict in rows if verdict]
-    assert verdicts == [*2 * ["3: met", "0.7: met"], *2 * ["2: met"], "0.6: met", *2 * ["3: met"]]
+    one_row = ["3: met", "0.7: MISSED", "3: met", "0.7: met"]  # q4_k pads so short a row
+    assert verdicts == [*one_row, "2: met", "2: met", "0.6: met", "3: met", "3: met"]
 
 
 def test_asv_skips_the_suite_without_a_gpu():

@@ -11,7 +11,6 @@ import numbamm as nmm
 from numbamm.gpu.dense import plain_cores, tensor_cores
 from numbamm.gpu.device import is_device_array
 
-from .conftest import on_cpu
 from .test_dense import assert_product, draw
 
 
@@ -66,10 +65,9 @@ def test_stacks_that_do_not_merge(gpu, rng):
         (np.int32, np.int32, bfloat16),
     ],
 )
-def test_dtypes_are_the_cpus(gpu, rng, a, b, dtype):
+def test_dtypes_are_numpys(gpu, rng, a, b, dtype):
     a, b = (rng.integers(0, 3, (6, 6)).astype(kind) for kind in (a, b))
-    with on_cpu():
-        expected = nmm.matmul(a, b, dtype=dtype)
+    expected = np.matmul(a, b).astype(dtype or np.result_type(a, b))
     for left in a, gpu.asarray(a):
         result = host(nmm.matmul(left, b, dtype=dtype))
         assert result.dtype == expected.dtype
