@@ -12,7 +12,7 @@ import numbamm as nmm
 from numbamm.formats.table import LAYOUTS
 
 from . import ggml, onnx_runtime
-from .timing import memory_read_rate, multiply_each, print_table, race
+from .timing import memory_readers, multiply_each, print_table, race
 
 MAIN_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
 ROWS = 1, 8, 64, 256, 512
@@ -23,9 +23,12 @@ Times = dict[str, float]
 
 
 def compare(
-    name: str, shape: tuple[int, int], batches: Sequence[int], *, with_onnx: bool = False
+    name: str, shape: tuple[int, int], batches: Sequence[int], *, all_peers: bool = False
 ) -> Iterator[Times]:
-    """For each number of rows, the seconds that one product takes: "ours", "ggml" and "onnx"."""
+    """For each number of rows, the seconds that one product takes here and in each peer.
+
+    `all_peers` adds ONNX Runtime, and for one row the time that merely reading the weights takes.
+    """
     layout, (width, columns), rng = LAYOUTS[name], shape, np.random.default_rng(0)
     kind, threads = layout.ggml_type, nmm.get_num_threads()
     assert kind is not None
@@ -44,10 +47,13 @@ def compare(
                 with contextlib.suppress(LookupError):
                     peer = ggml.Matmul([blocks] * copies, kind, x, threads, repack)
                     peers[label] = stack.enter_context(contextlib.closing(peer))
-            if with_onnx and (bits := onnx_runtime.BITS.get(name)):
+            if all_peers and (bits := onnx_runtime.BITS.get(name)):
                 peers["onnx"] = onnx_runtime.Matmul(blocks, copies, bits, x, threads)
             products = {"ours": functools.partial(multiply_each, x, weights)}
-            times = race(products | peers, rounds=7 if rows <= 8 else 5)
+            readers, size = memory_readers() if all_peers and rows == 1 else ({}, 0)
+            times = race(products | peers | readers, rounds={1: 11, 8: 7}.get(rows, 5))
+            if readers:
+                times["read"] = min(map(times.pop, readers)) * copies * blocks.nbytes / size
             for label, peer in peers.items():
                 if not np.linalg.norm(peer.result() - ours) < 0.03 * np.linalg.norm(ours):
                     raise RuntimeError(f"numbamm and {label} disagree on {name}")
@@ -55,9 +61,9 @@ def compare(
         yield {label: seconds / copies for label, seconds in times.items()}
 
 
-def print_formats(names: Iterable[str]) -> None:
+def print_formats(names: Iterable[str], *, all_peers: bool = False) -> None:
     """For each format and batch, the multiple of a peer's speed, with both rates."""
-    ratios = []
+    ratios, shares = [], []
 
     def cell(name: str, rows: int, ours: float, theirs: float) -> str:
         each = nmm.FORMATS[name].bits_per_weight / 8 if rows == 1 else 2 * rows
@@ -65,8 +71,10 @@ def print_formats(names: Iterable[str]) -> None:
         return f"**{theirs / ours:.2f}** ({work / ours:.0f} / {work / theirs:.0f})"
 
     def lines(name: str) -> Iterator[list[str]]:
-        times = dict(zip(ROWS, compare(name, SQUARE, ROWS, with_onnx=True), strict=True))
+        times = dict(zip(ROWS, compare(name, SQUARE, ROWS, all_peers=all_peers), strict=True))
         ratios.extend(t["ggml"] / t["ours"] for rows, t in times.items() if rows != 256)
+        if all_peers:
+            shares.append(f"{name} {times[1]['read'] / times[1]['ours']:.0%}")
         for key, peer in ("ggml", "ggml"), ("onnx", "ONNX Runtime"):
             if key in times[1]:
                 yield [name, peer, *(cell(name, n, t["ours"], t[key]) for n, t in times.items())]
@@ -75,8 +83,9 @@ def print_formats(names: Iterable[str]) -> None:
     print_table(header, (line for name in names for line in lines(name)))
     mean = statistics.geometric_mean(ratios)
     print(f"Geometric mean beside ggml, at 1, 8, 64 and 512 rows: {mean:.2f}\n")
+    if shares:
+        print(f"One row, as a share of the memory read rate: {', '.join(shares)}\n")
 
 
 def report() -> None:
-    print(f"Memory read rate: {memory_read_rate() / 1e9:.1f} GB/s\n")
-    print_formats(MAIN_FORMATS)
+    print_formats(MAIN_FORMATS, all_peers=True)
