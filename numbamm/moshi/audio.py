@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -15,6 +15,7 @@ from .._errors import FormatError
 from ..io.atomic import replacing
 from ..io.files import printable, quoted
 from ..ops.arguments import as_float_array, integer
+from .mp3 import FRAME_SAMPLES, mp3_parts
 
 _LEAST_RATE, _MOST_RATE = 100, 10_000_000
 _BLOCK_VALUES = 1 << 16  # also well below the size at which the Vorbis encoder overflows its stack
@@ -56,19 +57,19 @@ class AudioReader:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._soundfile, self._soxr = _extra("soundfile"), _extra("soxr")
         self._path = _as_path("AudioReader", path)
-        self._file = self._open()
-        try:
-            rate = self._file.samplerate
-            if not _LEAST_RATE <= rate <= _MOST_RATE:
-                raise self._refusal(f"its rate is {rate} Hz, not {_LEAST_RATE} to {_MOST_RATE}")
-            self._next = self._read()
-            if not len(self._next):
-                raise self._refusal("it holds no samples")
-        except BaseException:
-            self.close()
-            raise
-        length = self._file.frames
-        self.seconds: float | None = length / rate if length < _UNKNOWN_LENGTH else None
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(self._open())
+            length, self._rate = file.frames, file.samplerate
+            if not _LEAST_RATE <= self._rate <= _MOST_RATE:
+                raise self._refusal(
+                    f"its rate is {self._rate} Hz, not {_LEAST_RATE} to {_MOST_RATE}"
+                )
+            self._pieces = stack.enter_context(contextlib.closing(self._whole(file)))
+            self._next = next(self._pieces, None)
+            if self._next is None:
+                raise self._refusal("it holds no samples, or its header was never finished")
+            self._resources = stack.pop_all()
+        self.seconds: float | None = length / self._rate if length < _UNKNOWN_LENGTH else None
 
     def blocks(self, sample_rate: int, size: int) -> Iterator[NDArray[np.float32]]:
         """The mean of the channels at `sample_rate`, `size` samples at a time but for the last.
@@ -90,7 +91,7 @@ class AudioReader:
             yield np.concatenate(pieces)
 
     def close(self) -> None:
-        self._file.close()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -106,38 +107,56 @@ class AudioReader:
                 raise self._refusal("the file is empty")
         if self._path.suffix.lower() == ".raw":
             raise self._refusal("raw samples don't state their rate or their type")
+        return self._decoder(_library_path(self._path))
 
+    def _decoder(self, name_or_descriptor: str | bytes | int) -> Any:
         class Sequential(self._soundfile.SoundFile):  # type: ignore[name-defined]
             def seekable(self) -> bool:
                 """Else it seeks after each read, which damages MP3 and fails in unsized FLAC."""
                 return False
 
         try:
-            return Sequential(_library_path(self._path))
+            return Sequential(name_or_descriptor)
         except self._soundfile.LibsndfileError as error:
             # Of a damaged MP3, libsndfile says that it doesn't exist.
             detail = "" if "not exist" in error.error_string else f" ({error.error_string})"
             problem = f"it is damaged, or not WAV, FLAC, Ogg, MP3 or the like{detail}"
             raise self._refusal(problem) from None
 
-    def _read(self) -> NDArray[np.float32]:
-        file = self._file
-        count = min(file.samplerate, _BLOCK_VALUES // file.channels)
+    def _whole(self, file: Any) -> Generator[NDArray[np.float32], None, None]:
+        is_mp3 = file.subtype == "MPEG_LAYER_III" and file.format == "MP3" and self._path.is_file()
+        has_parts = False
+        for descriptor in mp3_parts(self._path) if is_mp3 else ():
+            try:
+                part = self._decoder(descriptor)
+            except FormatError:  # what looked like frames is some other data
+                break
+            has_parts = True
+            with part:
+                try:
+                    yield from self._mono(part, FRAME_SAMPLES)
+                except FormatError:
+                    if os.read(descriptor, 1):  # else only the last frame is cut, as is common
+                        raise
+        if not has_parts:
+            yield from self._mono(file, min(self._rate, _BLOCK_VALUES // file.channels))
+
+    def _mono(self, file: Any, count: int) -> Iterator[NDArray[np.float32]]:
+        if file.samplerate != self._rate:
+            raise self._refusal(f"its rate changes from {self._rate} to {file.samplerate} Hz")
         try:
-            channels = file.read(count, "float32", always_2d=True)
+            while len(channels := file.read(count, "float32", always_2d=True)):
+                if not np.isfinite(channels).all():
+                    raise self._refusal("it holds NaN or infinity")
+                yield channels.mean(axis=1, dtype=np.float64).astype(np.float32)
         except self._soundfile.LibsndfileError as error:
             raise self._refusal(f"it is damaged or cut short ({error.error_string})") from None
-        if not np.isfinite(channels).all():
-            raise self._refusal("it holds NaN or infinity")
-        mono: NDArray[np.float32] = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
-        return mono
 
     def _resampled(self, rate: int) -> Iterator[NDArray[np.float32]]:
-        own_rate = self._file.samplerate
-        resampler = None if rate == own_rate else self._soxr.ResampleStream(own_rate, rate, 1)
-        while len(self._next):
-            piece, self._next = self._next, self._read()
-            last = not len(self._next)
+        resampler = None if rate == self._rate else self._soxr.ResampleStream(self._rate, rate, 1)
+        while (piece := self._next) is not None:
+            self._next = next(self._pieces, None)
+            last = self._next is None
             yield piece if resampler is None else resampler.resample_chunk(piece, last=last)
 
     def _refusal(self, problem: str) -> FormatError:
@@ -163,7 +182,7 @@ def writing_audio(
     2044
     """
     soundfile, target = _extra("soundfile"), _as_path("writing_audio", path)
-    container, encoding = output_format(target)
+    container, encoding = _output_format(target)
     rate = _rate("writing_audio", sample_rate)
 
     def write(pcm: ArrayLike) -> None:
@@ -188,11 +207,23 @@ def writing_audio(
         _check_room(draft)
 
 
-def output_format(path: str | os.PathLike[str]) -> tuple[str, str]:
+def check_output(path: str) -> None:
+    """Raise now what `writing_audio` would raise on opening, and leave everything as it is."""
+
+    class RehearsalError(Exception):
+        pass
+
+    target = _as_path("check_output", path)
+    _output_format(target)
+    with contextlib.suppress(RehearsalError), replacing(target):
+        raise RehearsalError
+
+
+def _output_format(path: Path) -> tuple[str, str]:
     """libsndfile's container and encoding for a file's name."""
-    if (found := _OUTPUT_FORMATS.get(Path(path).suffix.lower())) is None:
+    if (found := _OUTPUT_FORMATS.get(path.suffix.lower())) is None:
         raise ValueError(
-            f"can't write audio to {quoted(os.fspath(path))}: the name must end in one of"
+            f"can't write audio to {quoted(path)}: the name must end in one of"
             f" {', '.join(_OUTPUT_FORMATS)}"
         )
     return found

@@ -50,7 +50,7 @@ def test_another_rate_and_format():
         (["empty.wav", "out.wav"], "'empty.wav': the file is empty"),
         (["late-nan.wav", "out.wav"], "NaN"),
         (["in.wav", "out.txt", "--model", "./absent"], "must end in one of"),
-        (["in.wav", "absent/out.wav"], "No such file or directory"),
+        (["in.wav", "absent/out.wav", "--model", "./absent"], "No such file or directory"),
         (["in.wav", "out.wav", "--codebooks", "9"], "1 to 5"),
     ],
 )

@@ -1,5 +1,6 @@
 """Audio files as people have them."""
 
+import io
 import os
 import sys
 import threading
@@ -58,6 +59,47 @@ def test_any_rate_channels_and_type(tmp_path, name, subtype, rate, channels, lea
 def test_mp3_has_no_seams(tmp_path):
     soundfile.write(tmp_path / "a.mp3", speech()[:120000], 24000)
     assert decibels(read(tmp_path / "a.mp3"), soundfile.read(tmp_path / "a.mp3")[0]) > 100
+
+
+def mp3(pcm, rate=48000):
+    soundfile.write(file := io.BytesIO(), pcm, rate, format="MP3")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("between", [b"", b"TAG" + bytes(125), b"ID3\3\0\0\0\0\0\x20" + bytes(32)])
+def test_mp3_files_joined_end_to_end(tmp_path, between):
+    (tmp_path / "a.mp3").write_bytes(3 * (mp3(tone(48000)) + between))
+    assert decibels(read(tmp_path / "a.mp3"), np.tile(tone(24000), 3)) > 25
+    (tmp_path / "a.mp3").write_bytes(mp3(tone(48000)) + between + mp3(tone(16000), 16000))
+    with pytest.raises(nmm.FormatError, match="rate changes from 48000 to 16000"):
+        read(tmp_path / "a.mp3")
+
+
+@pytest.mark.parametrize(("skipped", "end"), [(0, b""), (5, b"TAG" + bytes(125)), (0, None)])
+def test_mp3_whose_first_frame_belies_its_length(tmp_path, rng, skipped, end):
+    """A varying bit rate with no header, as an encoder leaves in a pipe, or cutting does."""
+    data = mp3(np.r_[rng.uniform(-0.5, 0.5, 12000), tone(48000, 3.75)])
+    data = data[data.index(data[:2], 4) + skipped :]
+    (tmp_path / "a.mp3").write_bytes(data[:-50] if end is None else data + end)
+    assert soundfile.info(tmp_path / "a.mp3").duration < 2
+    assert len(read(tmp_path / "a.mp3")) / 24000 == pytest.approx(4, abs=0.06)
+
+
+def test_mp3_with_other_data_after_it(tmp_path):
+    (tmp_path / "a.mp3").write_bytes(mp3(tone(48000)) + 3 * (b"\xff\xe2" + 40 * b"\xff"))
+    assert decibels(read(tmp_path / "a.mp3"), tone(24000)) > 25
+
+
+def test_mp3_that_is_damaged_or_left_unread(tmp_path, rng):
+    data = mp3(rng.uniform(-0.5, 0.5, 48000))
+    data = data[data.index(data[:2], 4) :]
+    (tmp_path / "a.mp3").write_bytes(data + bytes(9000) + 20 * data)
+    before = set(threading.enumerate())
+    with pytest.raises(nmm.FormatError, match="damaged"):
+        read(tmp_path / "a.mp3")
+    for feeder in set(threading.enumerate()) - before:
+        feeder.join(30)
+        assert not feeder.is_alive()
 
 
 def test_flac_that_does_not_state_its_length(tmp_path):

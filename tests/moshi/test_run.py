@@ -107,7 +107,10 @@ def test_words_end_at_padding_and_at_the_end():
         ("model.safetensors", ["out.txt"], r"\.wav"),
         (None, ["--quantize", "q9"], "unknown format"),
         (None, ["--context", 9], "at most 8"),
-        (None, ["--temperature", -1], "temperature"),
+        ("model.safetensors", ["absent/out.wav"], "No such file"),
+        ("model.safetensors", ["--temperature", -1], "temperature"),
+        ("model.safetensors", ["--seed", -1], "seed"),
+        ("model.safetensors", ["--context", 0], "context"),
     ],
 )
 def test_a_failure_is_one_line(tmp_path, speech, capfd, spoil, arguments, message):

@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ...io.files import printable
-from ...moshi.audio import AudioReader, output_format, writing_audio
+from ...moshi.audio import AudioReader, check_output, writing_audio
 from ...moshi.mimi import Mimi
 from ...moshi.mimi.network import MOST_FRAMES
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    output_format(arguments.output)  # what is wrong with the files shows before any download
+    check_output(arguments.output)  # what is wrong with the files shows before any download
     with AudioReader(arguments.input) as audio:
         mimi = Mimi.load(
             arguments.model,

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ...io.files import printable
 from ...moshi import GenerateConfig, LogitsProcessor, Mimi, MoshiGenState, MoshiLm
-from ...moshi.audio import AudioReader, output_format, writing_audio
+from ...moshi.audio import AudioReader, check_output, writing_audio
 from ...moshi.mimi.network import MOST_FRAMES
 from ...moshi.opening import find_codec
 from ...moshi.recording import converse, words
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
-        output_format(arguments.output)  # what is wrong with the files shows before any download
+        check_output(arguments.output)  # what is wrong with the files shows before any download
     with AudioReader(arguments.input) as audio, contextlib.ExitStack() as stack:
         lm, state, mimi = _load(arguments)
         model, config = lm._stored.architecture, state.config()
@@ -69,6 +69,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _load(arguments: argparse.Namespace) -> tuple[MoshiLm, MoshiGenState, Mimi]:
+    changes = {name: getattr(arguments, name) for name in ("guidance", "context", "cache_dtype")}
+    GenerateConfig(**changes)  # bad options show before the minutes that loading may take
+    LogitsProcessor(arguments.temperature or 0, seed=arguments.seed)
     where = {"filename": arguments.filename, "revision": arguments.revision}
     lm = MoshiLm.load(arguments.model, arguments.quantize, **where)
     model = lm._stored.architecture
@@ -92,7 +95,6 @@ def _load(arguments: argparse.Namespace) -> tuple[MoshiLm, MoshiGenState, Mimi]:
             temperature = usual if arguments.temperature is None else arguments.temperature
             yield LogitsProcessor(temperature, top_k, seed)
 
-    changes = {name: getattr(arguments, name) for name in ("guidance", "context", "cache_dtype")}
     config = GenerateConfig.for_model(lm, **changes)
     text, audio = samplers()
     state = MoshiGenState(None, text, audio, config)
