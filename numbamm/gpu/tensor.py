@@ -76,8 +76,7 @@ class Tensor:
             if isinstance(chosen, range):
                 shape.append(len(chosen))
                 strides.append(stride * chosen.step)
-                chosen = chosen.start
-            offset += chosen * stride
+            offset += (chosen.start if isinstance(chosen, range) else chosen) * stride
         return self.strided(shape, strides, offset)
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Tensor":

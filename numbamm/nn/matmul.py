@@ -70,9 +70,8 @@ class MatMul:
     def qmethod_matmul(self, x: ArrayLike, matmul: QuantMethod) -> NDArray[Any]:
         """`matmul.forward(x)` for any `QuantMethod`, so it includes the layer's bias."""
         check_layer("MatMul.qmethod_matmul", "matmul", matmul)
-        return matmul.forward(
-            x if is_device_array(x) else as_array("MatMul.qmethod_matmul", "x", x)
-        )
+        rows: Any = x if is_device_array(x) else as_array("MatMul.qmethod_matmul", "x", x)
+        return matmul.forward(rows)
 
     def __repr__(self) -> str:
         return "MatMul()"

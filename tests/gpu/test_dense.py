@@ -7,6 +7,8 @@ from ml_dtypes import bfloat16
 import numbamm as nmm
 from numbamm.gpu.dense import plain_cores, tensor_cores
 
+from .conftest import has_hardware
+
 TOLERANCES = {np.float16: 1e-3, bfloat16: 8e-3, np.float32: 2e-6, np.float64: 1e-14}
 
 
@@ -116,3 +118,17 @@ def test_a_long_depth_is_shared_among_blocks(gpu, rng, launched, sizes, transpos
 def test_every_tile_is_computed_once_in_a_ragged_band(gpu, rng, monkeypatch):
     monkeypatch.setattr(plain_cores, "SHAPES", plain_cores.SHAPES[2:])
     check(gpu, rng, (32 * 11 - 1, 70, 3), [np.float32])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64, np.int8])
+@pytest.mark.parametrize("sizes", [(2049, 3001, 1027), (1, 8192, 4096), (16, 4096, 8192)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_full_size_on_hardware(make_gpu, rng, dtype, sizes, transposed):
+    if not has_hardware():
+        pytest.skip("too large for the interpreter")
+    a, b = draw(rng, sizes[::2], dtype), draw(rng, sizes[:0:-1], dtype)
+    with make_gpu(graph_optimization="maximum") as gpu:
+        wide = np.int32 if dtype is np.int8 else None
+        result = nmm.matmul(gpu.asarray(a), fenced(gpu, b, transposed), dtype=wide).get()
+    expected = a.astype(np.float64) @ b.astype(np.float64)
+    assert np.abs(result - expected).max() <= 4 * TOLERANCES.get(dtype, 0) * np.abs(expected).max()

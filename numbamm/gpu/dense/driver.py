@@ -66,7 +66,7 @@ def multiply(
         for index in np.ndindex(out.shape[:-2]):
             (left, down), (right, across) = (narrowed(context, x[index], half) for x in (a, b))
             scaled = epilogue._replace(row_scales=down, column_scales=across)
-            _multiply(context, *(x[None, None] for x in (left, right, out[index])), scaled)
+            _multiply(context, left[None, None], right[None, None], out[index][None, None], scaled)
     else:
         for index in np.ndindex(out.shape[:-4]):
             _multiply(context, a[index], b[index], out[index], epilogue)
@@ -93,7 +93,7 @@ def _multiply(context: Context, a: Tensor, b: Tensor, out: Tensor, epilogue: _Ep
             return _launch(context, method, types, a, b, out[None], epilogue, depth)
         part_depth = max(1, -(-depth // (parts * _PART_UNIT))) * _PART_UNIT
         sums = context.empty((max(1, -(-depth // part_depth)), *out.shape), types.sums)
-        plain = Types(a.dtype, b.dtype, *[types.sums] * 3)
+        plain = Types.all_of(types.sums)._replace(a=a.dtype, b=b.dtype)
         _launch(context, method, plain, a, b, sums, _Epilogue(), part_depth)
         _add_parts(context, sums, out, epilogue)
 

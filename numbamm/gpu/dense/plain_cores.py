@@ -72,8 +72,8 @@ class _Operand:
 
 
 _EXAMPLES = {
-    (Types(*[np.dtype(np.float32)] * 5), SHAPES[0], True, False): "FFMA LDS.128",
-    (Types(*[np.dtype(np.float64)] * 5), SHAPES[1], True, False): "DFMA LDS.128",
+    (Types.all_of(np.dtype(np.float32)), SHAPES[0], True, False): "FFMA LDS.128",
+    (Types.all_of(np.dtype(np.float64)), SHAPES[1], True, False): "DFMA LDS.128",
 }
 
 
@@ -103,9 +103,9 @@ def multiply(types: Types, shape: Shape, a_along_depth: bool, b_along_depth: boo
                         total.value = multiply_add(run, row, total.value)
             for operand, values in zip((a, b), coming, strict=True):
                 operand.put(done + _DEPTH, values)
-        for run in range(shape.runs):
-            write = tile.writer(left + run * apart, _RUN)
-            for row, totals in enumerate(sums):
-                write(top + row // _RUN * apart + row % _RUN, totals[run].value)
+        for j in range(shape.runs):
+            write = tile.writer(left + j * apart, _RUN)
+            for i, totals in enumerate(sums):
+                write(top + i // _RUN * apart + i % _RUN, totals[j].value)
 
     return tiled_program(compute, types, shape[:2], shape.threads, 2)

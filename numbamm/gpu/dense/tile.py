@@ -37,6 +37,10 @@ class Types(NamedTuple):
     bias: DType
     is_narrowed: bool = False  # whether each line of `a` and of `b` has a scale to undo
 
+    @classmethod
+    def all_of(cls, dtype: DType) -> "Types":
+        return cls(dtype, dtype, dtype, dtype, dtype)
+
     def __repr__(self) -> str:
         return " ".join(dtype.name for dtype in self[:5]) + " narrowed" * self.is_narrowed
 

@@ -36,10 +36,9 @@ def _on_floats(instruction: str) -> Callable[..., Value]:
 
 
 fma, sqrt = _on_floats("fma.rn"), _on_floats("sqrt.rn")
-fmax, fmin = _on_floats("max"), _on_floats("min")  # these pass over a NaN
-fmax_nan = _on_floats("max.NaN")
+fmax, fmax_nan = _on_floats("max"), _on_floats("max.NaN")  # the first passes over a NaN
 # The special function unit: float32 only, one instruction each, to about 2**-22.
-fast_exp2, fast_log2 = _on_floats("ex2.approx.ftz"), _on_floats("lg2.approx.ftz")
+fast_exp2 = _on_floats("ex2.approx.ftz")
 fast_reciprocal, fast_rsqrt = _on_floats("rcp.approx.ftz"), _on_floats("rsqrt.approx.ftz")
 
 
@@ -50,10 +49,6 @@ def round_to_int(value: Value) -> Value:
 
 def popcount(word: Value) -> Value:
     return intrinsic("ctpop", word)
-
-
-def leading_zeros(word: Value) -> Value:
-    return ptx(f"clz.b{8 * word.dtype.itemsize} $0, $1;", np.int32, word)
 
 
 def dp4a(a: Value, b: Value, total: Operand) -> Value:

@@ -12,7 +12,7 @@ from .frame import frame
 def loop(stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) -> Iterator[Value]:
     """Use as `for index in loop(count)`. The index has its bounds' dtype, by default int32."""
     dtypes = [bound.dtype for bound in (stop, start, step) if isinstance(bound, Value)]
-    return control.loop(stop, start=start, step=step, dtype=(*dtypes, np.int32)[0])
+    return control.loop(stop, start=start, step=step, dtype=dtypes[0] if dtypes else np.int32)
 
 
 def loop_while(condition: Callable[[], Value]) -> Iterator[None]:

@@ -81,11 +81,6 @@ class Pointer:
             result.value = self.load(lanes)
         return result.value
 
-    def load_fresh(self) -> Value:
-        """A scalar of 4 or 8 bytes that another block of this launch may have written."""
-        text = f"ld.volatile.{self._space}.b{8 * self.dtype.itemsize} $0, [$1];"
-        return ptx(text, self.dtype, self.address, pure=False)
-
     def store(self, value: Value) -> None:
         """Store a scalar or a vector, converted to this pointer's dtype."""
         value = value.to(register_dtype(self.dtype))
@@ -93,7 +88,7 @@ class Pointer:
             pairs = zip(value[::2], value[1::2], strict=True)
             value = vector([pack_halves(low, high, self.dtype) for low, high in pairs])
         elif self.dtype in HALF_NAMES:
-            value = narrow(*value, self.dtype)
+            value = narrow(next(iter(value)), self.dtype)
         elif value.lanes:
             value = value.view(self._unit(value.lanes))
         pieces, step = [*value], _WIDEST // value.dtype.itemsize
@@ -134,7 +129,7 @@ class Pointer:
         if self.dtype not in HALF_NAMES:
             return vector(units).view(self.dtype)
         if lanes == 1:
-            return widen(*units, self.dtype)
+            return widen(units[0], self.dtype)
         return vector([half for word in units for half in unpack_halves(word, self.dtype)])
 
     def _load_plain(self, count: int) -> Value:

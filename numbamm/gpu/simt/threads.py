@@ -49,11 +49,6 @@ def warp_barrier() -> None:
     ptx_effect("bar.warp.sync -1;")
 
 
-def fence() -> None:
-    """Make this thread's writes visible to all blocks before its later ones."""
-    ptx_effect("fence.acq_rel.gpu;")
-
-
 def _shuffle(mode: str, edge: int) -> Callable[[Value, Operand], Value]:
     def shuffle(value: Value, lane: Operand) -> Value:
         def word(bits: Value) -> Value:
@@ -67,7 +62,7 @@ def _shuffle(mode: str, edge: int) -> Callable[[Value, Operand], Value]:
 
 # Each takes a value of 32 or 64 bits, or a vector. Past the warp's edge a lane gets its own.
 shuffle_xor, shuffle_from = _shuffle("bfly", 31), _shuffle("idx", 31)
-shuffle_up, shuffle_down = _shuffle("up", 0), _shuffle("down", 31)
+shuffle_up = _shuffle("up", 0)
 
 
 def ballot(condition: Value) -> Value:
