@@ -30,9 +30,10 @@ def model_file(model: str, name: str) -> Path:
 class Llama:
     def __init__(self, model: str = MODEL, format: str | None = None) -> None:
         self.config = config = json.loads(model_file(model, "config.json").read_bytes())
-        if config["model_type"] != "llama" or any(
-            config.get(key) for key in ("rope_scaling", "attention_bias", "mlp_bias")
-        ):
+        config |= config.get("rope_parameters") or {}  # where transformers 5 keeps them
+        extras = [config.get(key) for key in ("rope_scaling", "attention_bias", "mlp_bias")]
+        is_scaled = config.get("rope_type", "default") != "default"
+        if config["model_type"] != "llama" or is_scaled or any(extras):
             raise ValueError(f"{model} is not a plain Llama, without biases or RoPE scaling")
         self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.head_size = config.get("head_dim") or config["hidden_size"] // self.heads

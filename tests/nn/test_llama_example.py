@@ -1,6 +1,7 @@
 """The decoder's pieces and the quantized kernels together, on trained weights."""
 
 import ast
+import json
 import runpy
 from pathlib import Path
 
@@ -47,6 +48,22 @@ def test_quantized_logits_are_close_and_have_the_same_bits_token_by_token():
     caches = llama.caches(len(TOKENS))
     assert_array_equal([llama.logits([token], caches) for token in TOKENS[:9]], logits[:9])
     assert [*llama.generate(TOKENS[:9], 1, LogitsProcessor(0))] == [logits[8].argmax()]
+
+
+def test_a_config_saved_by_transformers_5(tmp_path):
+    def llama(kind):
+        rope = {"rope_type": kind, "rope_theta": 500.0}
+        sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 0}
+        config = {"model_type": "llama", "hidden_size": 2, "rms_norm_eps": 0, **sizes}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": rope}))
+        return example["Llama"](str(tmp_path))
+
+    table, norm = np.float32([[1, 1], [2, 0]]), np.ones(2, np.float32)
+    weights = {"model.embed_tokens.weight": table, "model.norm.weight": norm}
+    nmm.save(tmp_path / "model.safetensors", weights)
+    assert_allclose(llama("default").logits([0], []), [2, 2], rtol=1e-6)
+    with pytest.raises(ValueError, match="RoPE scaling"):
+        llama("llama3")
 
 
 def test_it_imports_only_public_names():
