@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -60,7 +59,7 @@ class _Pipeline:
         for turn, start in enumerate(starts):
             chosen = slice(start, min(start + rows, len(self._x)))
             x, result = (buffer[: chosen.stop - start] for buffer in buffers[turn % len(buffers)])
-            with copying or ExitStack():
+            with context.device.using(copying):
                 context.write(x, self._x[chosen])
             if copying:
                 context.follow(computing, copying)
@@ -72,7 +71,7 @@ class _Pipeline:
             self._collect(batch, copying)
 
     def _collect(self, batch: _Batch, copying: Any) -> None:
-        with copying or ExitStack():
+        with self._context.device.using(copying):
             if copying:
                 copying.wait_event(batch.done)
             self._context.read(batch.result, self._out[batch.rows])

@@ -36,28 +36,29 @@ class _ThreadState(threading.local):
 class Context:
     """Its methods are for use inside `with context`, which selects the device and the stream."""
 
-    def __init__(self, config: GpuConfig, *, borrows_stream: bool = False) -> None:
+    def __init__(self, config: GpuConfig, *, borrows: bool = False) -> None:
+        """One that `borrows` works on CuPy's current stream, and in CuPy's default pool."""
         self.config, self.device = config, open_device(config.device_id)
         self.fuses = config.graph_optimization >= GraphOptimizationLevel.BASIC
         self._thread = _ThreadState()
         with self.device.selected():
-            has_streams = config.enable_async and not borrows_stream
+            has_streams = config.enable_async and not borrows
             self._stream = self.device.new_stream(isolated=False) if has_streams else None
             self.copy_stream = self.device.new_stream(isolated=True) if has_streams else None
             is_pinned = config.memory_strategy is MemoryStrategy.PINNED
             self._transfers = Staged(self.device) if is_pinned else Direct(self.device)
-            with self._stream or ExitStack():  # a pool's free blocks belong to a stream
-                self.pool = Pool(self.device, config)
+            with self.device.using(self._stream):  # a pool's free blocks belong to a stream
+                self.pool = Pool(self.device, config, borrows=borrows)
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             exits.enter_context(self.device.selected())
             outer = self.device.current_stream()
-            if self._stream and not self._thread.exits:
+            if self._stream and outer.ptr != self._stream.ptr:
                 if outer.ptr:  # CUDA itself has it follow the default stream
                     self.follow(self._stream, outer)
                 exits.callback(self.follow, outer, self._stream)
-                exits.enter_context(self._stream)
+                exits.enter_context(self.device.using(self._stream))
             exits.callback(self.pool.after_call)
             if not self.config.enable_async:
                 exits.callback(outer.synchronize)

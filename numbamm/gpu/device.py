@@ -1,9 +1,10 @@
 """The only module that calls CuPy, apart from the methods of the streams and pools it hands out."""
 
+import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, TypeAlias
 
@@ -92,6 +93,9 @@ class Device:
     def new_pool(self, *, managed: bool) -> Any:
         return self._cuda.MemoryPool(self._cuda.malloc_managed if managed else None)
 
+    def default_pool(self) -> Any:
+        return self._cupy.get_default_memory_pool()
+
     def pinned_bytes(self, count: int) -> NDArray[np.uint8]:
         return np.frombuffer(self._cuda.alloc_pinned_memory(count), np.uint8, count)
 
@@ -105,6 +109,19 @@ class Device:
     def new_stream(self, *, isolated: bool) -> Stream:
         """Unless it is isolated, CUDA keeps it in order with the default stream."""
         return self._cuda.Stream(non_blocking=isolated)
+
+    @contextlib.contextmanager
+    def using(self, stream: Stream | None) -> Iterator[None]:
+        """Make a stream, if there is one, the current one for a while."""
+        if stream is None:
+            yield
+            return
+        outer = self.current_stream()
+        try:
+            with stream:
+                yield
+        finally:
+            outer.use()  # CuPy returns to the last `with`, and forgets a stream chosen by `use`
 
     def mark(self, stream: Stream) -> Any:
         """An event that happens once all that a stream now holds is done."""
@@ -120,7 +137,7 @@ class Device:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """What `work` launches, as a graph. It must not allocate, load a kernel or wait."""
-        with self.new_stream(isolated=True) as stream:
+        with self.using(stream := self.new_stream(isolated=True)):
             stream.begin_capture()
             try:
                 work()

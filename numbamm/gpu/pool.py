@@ -18,20 +18,25 @@ class MemoryStats(NamedTuple):
 
 
 class Pool:
-    def __init__(self, device: Device, config: GpuConfig) -> None:
-        self._device, self._limit, self._peak = device, config.memory_pool_size, 0
+    def __init__(self, device: Device, config: GpuConfig, *, borrows: bool) -> None:
+        self._device, self._peak, limit = device, 0, config.memory_pool_size
         self._is_managed = config.memory_strategy is MemoryStrategy.UNIFIED
         reserves = config.memory_strategy is MemoryStrategy.PRE_ALLOCATED
         self._keeps_blocks = config.enable_memory_optimization or reserves
-        self._pool = device.new_pool(managed=self._is_managed)
+        self._pool = device.default_pool() if borrows else device.new_pool(managed=self._is_managed)
         if self._is_managed:  # more managed memory than the device has can hang it
             free = max(device.free_bytes(), 1)
-            self._limit = min(self._limit or free, free)
-        if self._limit:
-            self._pool.set_limit(size=self._limit)
+            limit = min(limit or free, free)
+        if limit:
+            self._pool.set_limit(size=limit)
             if reserves:
-                self.allocate(self._limit // _UNIT * _UNIT)  # freed at once, into the pool
+                self.allocate(limit // _UNIT * _UNIT)  # freed at once, into the pool
                 self._peak = 0
+
+    @property
+    def _limit(self) -> int | None:
+        """CuPy also takes one from its user, and from CUPY_GPU_MEMORY_LIMIT."""
+        return int(self._pool.get_limit()) or None
 
     def allocate(self, count: int) -> Any:
         """At its limit, CuPy frees the blocks that it has kept before it gives up."""
@@ -59,7 +64,9 @@ class Pool:
 
     def _exhausted(self, count: int) -> MemoryError:
         cap = f"its cap is {self._limit:,}" if self._limit else "it has no cap"
+        scraps = self._pool.free_bytes()  # CuPy can't give back a block that is partly in use
+        pieces = f" ({scraps:,} more are free only in smaller pieces)" if scraps else ""
         return MemoryError(
             f"the GPU needs {count:,} more bytes, but its pool has {self._pool.used_bytes():,} in"
-            f" use and {cap}; the device has {self._device.free_bytes():,} free"
+            f" use{pieces} and {cap}; the device has {self._device.free_bytes():,} free"
         )

@@ -35,8 +35,11 @@ class Direct:
 
 class _Stage:
     def __init__(self, device: Device) -> None:
-        self._device, self.data = device, device.pinned_bytes(STAGE_BYTES)
         self._busy_until: Any = None
+        self._device, self.data = device, device.pinned_bytes(STAGE_BYTES)
+
+    def __del__(self) -> None:
+        self.wait()  # CuPy would hand the buffer out again while a copy still reads it
 
     def start_copy(self, to: int, source: int, count: int) -> None:
         self._device.copy(to, source, count)

@@ -97,4 +97,4 @@ def fill(context: Context, out: Array, tensor: Tensor) -> None:
 
 @functools.cache
 def _default_context(device: int) -> Context:
-    return Context(GpuConfig(device_id=device), borrows_stream=True)
+    return Context(GpuConfig(device_id=device), borrows=True)

@@ -39,7 +39,7 @@ class World:
 
 class _Thread(threading.local):
     def __init__(self):
-        self.devices, self.streams = [0], []
+        self.devices, self.streams, self.stream = [0], [], None
 
 
 world, _thread, _handles = World(), _Thread(), itertools.count()
@@ -78,10 +78,15 @@ class Stream:
 
     def __enter__(self):
         _thread.streams.append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *args):
         assert _thread.streams.pop() is self
+        _thread.stream = _thread.streams[-1] if _thread.streams else None
+
+    def use(self):
+        _thread.stream = self
+        return self
 
     @property
     def done(self):
@@ -134,7 +139,7 @@ NULL = Stream()
 
 
 def get_current_stream(device_id=-1):
-    return (_thread.streams or [NULL])[-1]
+    return _thread.stream or NULL
 
 
 def finish():
@@ -162,14 +167,15 @@ class Graph:
 class _Block:
     """Once freed, it may be given out again on its stream: from there on, any use is a fault."""
 
-    def __init__(self, pool, size, held):
+    def __init__(self, pool, size, segment, start):
         self.ptr = world.machine.allocate(size) if size else 0
         self.device_id, self.is_managed = Device().id, pool._is_managed
         self._free = world.machine.free
-        self._pool, self._held, self._stream = pool, held, get_current_stream()
+        self._pool, self._segment, self._start = pool, segment, start
+        self._stream = get_current_stream()
 
     def __del__(self):
-        self._pool._used -= self._held
+        self._pool._used -= self._segment.taken.pop(self._start) - self._start
         if self.ptr:
             self._stream.enqueue(functools.partial(self._free, self.ptr))
 
@@ -186,41 +192,78 @@ def malloc_managed(size):
     raise NotImplementedError("only a pool's choice of allocator")
 
 
+class _Segment:
+    """What a pool took from the device at once. It serves one stream, and is split as needed."""
+
+    def __init__(self, size):
+        self.size, self.stream, self.taken = size, get_current_stream().ptr, {}
+
+    def gaps(self):
+        edges = [0, *itertools.chain(*sorted(self.taken.copy().items())), self.size]
+        return [(end - start, start) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
 class MemoryPool:
-    """It counts as CuPy's does, less fragmentation."""
+    """As in CuPy's, the best fit is split, and a segment that is partly in use can't be freed."""
 
     def __init__(self, allocator=None):
-        self._is_managed, self._used, self._total, self._limit = bool(allocator), 0, 0, math.inf
+        self._is_managed, self._segments, self._used, self._limit = bool(allocator), [], 0, 0
         world.pools.add(self)
 
     def malloc(self, size):
         held = -(-size // _UNIT) * _UNIT
-        if held > self.free_bytes():
-            if self._total + held > min(self._limit, self._total + memGetInfo()[0]):
-                self.free_all_blocks()
-            if self._total + held > self._limit or (
-                held > memGetInfo()[0] and not self._is_managed
-            ):
-                raise MemoryError
-            world.log.append(("malloc", held))
-            self._total += held
-        self._used += held
-        return MemoryPointer(_Block(self, size, held), 0)
+        with world.lock:
+            segment, start = self._best_fit(held) if held else (_Segment(0), 0)
+            segment.taken[start] = start + held
+            self._used += held
+            return MemoryPointer(_Block(self, size, segment, start), 0)
+
+    def _best_fit(self, size):
+        fits = [
+            (length, segment, start)
+            for segment in self._segments
+            if segment.stream == get_current_stream().ptr and segment.size >= size
+            for length, start in segment.gaps()
+            if length >= size
+        ]
+        if fits:
+            return min(fits, key=lambda fit: fit[0])[1:]
+        if size > self._room():
+            self.free_all_blocks()
+        if size > self._room():
+            raise MemoryError
+        world.log.append(("malloc", size))
+        self._segments.append(_Segment(size))
+        return self._segments[-1], 0
+
+    def _room(self):
+        under_limit = (self._limit or math.inf) - self.total_bytes()
+        return under_limit if self._is_managed else min(under_limit, memGetInfo()[0])
 
     def free_all_blocks(self, stream=None):
-        self._total = self._used
+        self._segments = [segment for segment in self._segments if segment.taken]
 
     def set_limit(self, size=None, fraction=None):
-        self._limit = size or math.inf
+        self._limit = size or 0
+
+    def get_limit(self):
+        return self._limit
 
     def used_bytes(self):
         return self._used
 
     def free_bytes(self):
-        return self._total - self._used
+        return self.total_bytes() - self._used
 
     def total_bytes(self):
-        return self._total
+        return sum(segment.size for segment in self._segments)
+
+
+_default_pool = MemoryPool()
+
+
+def get_default_memory_pool():
+    return _default_pool
 
 
 def alloc_pinned_memory(size):
@@ -317,7 +360,7 @@ def getDeviceProperties(device):
 
 
 def memGetInfo():
-    return world.capacity - sum(pool._total for pool in world.pools), world.capacity
+    return world.capacity - sum(pool.total_bytes() for pool in world.pools), world.capacity
 
 
 def memcpyAsync(dst, src, size, kind, stream):
@@ -363,6 +406,7 @@ def _namespace(*members, **others):
 
 cupy = _namespace(
     ndarray,
+    get_default_memory_pool,
     cuda=_namespace(
         *(Device, Event, MemoryPointer, MemoryPool, Module, Stream, Function, Graph),
         *(alloc_pinned_memory, get_current_stream, get_elapsed_time, malloc_managed),

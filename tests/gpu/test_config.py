@@ -120,6 +120,14 @@ def test_the_cap_counts_only_what_is_in_use(make_gpu, optimises):
     assert gpu.memory_stats()[:2] == (0, 768 * KIB * optimises)
 
 
+def test_the_error_tells_of_memory_that_is_free_only_in_pieces(make_gpu):
+    gpu = make_gpu(memory_pool_size=1024 * KIB)
+    gpu.asarray(kib(512))
+    kept = gpu.asarray(kib(1))  # cut from that block
+    with pytest.raises(MemoryError, match=rf"{kept.nbytes:,} in use \(523,264 more are free only"):
+        gpu.asarray(kib(768))
+
+
 def test_pre_allocated_memory_is_taken_once(make_gpu, operands):
     gpu = make_gpu(memory_pool_size=1000 * KIB + 1, memory_strategy="pre_allocated")
     assert gpu.memory_stats()[:3] == (0, 1000 * KIB, 0)
@@ -147,6 +155,14 @@ def test_pinned_staging(world, make_gpu, operands, monkeypatch, strategy):
     with make_gpu(memory_strategy=strategy, batch_size=20):
         assert_product(nmm.matmul(*operands), *operands)
     assert {entry[3] for entry in logged(world, "upload", "download")} == {strategy == "pinned"}
+
+
+def test_a_pinned_buffer_outlives_its_copy(world, make_gpu):
+    gpu = make_gpu(memory_strategy="pinned")
+    with gpu._context as context:
+        tensor = context.tensor(np.arange(9, dtype=np.uint8))
+    del gpu, context
+    assert world.machine.read(tensor.address, 9).tolist() == [*range(9)]
 
 
 def test_pinned_transfers_of_several_stages(make_gpu, rng):

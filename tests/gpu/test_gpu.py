@@ -100,6 +100,32 @@ def test_work_keeps_its_order_with_the_callers_stream(make_gpu, a):
         np.testing.assert_allclose(cube.get(), np.linalg.matrix_power(a, 3), atol=1e-4)
 
 
+def test_a_stream_entered_within_the_block_keeps_its_order_too(make_gpu, a):
+    with make_gpu(memory_pool_size=1 << 16, memory_strategy="pre_allocated") as gpu:
+        square = nmm.matmul(gpu.asarray(a), a)
+        with import_cupy().cuda.Stream(non_blocking=True):
+            cube = nmm.matmul(square, a).get()
+    np.testing.assert_allclose(cube, np.linalg.matrix_power(a, 3), atol=1e-4)
+
+
+def test_a_stream_chosen_by_use_stays_current(make_gpu, a):
+    cuda = import_cupy().cuda
+    with cuda.Stream():  # undoes the choice
+        chosen = cuda.Stream().use()
+        for is_async in True, False:
+            with make_gpu(enable_async=is_async, batch_size=5) as gpu:
+                nmm.matmul(a, a)
+                gpu.record(lambda: nmm.matmul(gpu.asarray(a), a))
+            assert cuda.get_current_stream() is chosen
+
+
+def test_calls_outside_a_block_use_cupys_own_pool(make_gpu, a):
+    x, pool = make_gpu().asarray(a), import_cupy().get_default_memory_pool()
+    gc.collect()
+    before, square = pool.used_bytes(), nmm.matmul(x, x)
+    assert pool.used_bytes() >= before + square.nbytes
+
+
 def test_one_gpu_waits_for_what_another_made(make_gpu, a):
     with make_gpu() as first:
         square = nmm.matmul(first.asarray(a), a)
