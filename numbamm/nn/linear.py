@@ -151,7 +151,7 @@ class QMatMul(_Layer):
     weight : QuantizedArray or float array of shape (N, K), or (E, N, K) for experts
         It is not copied.
     exact : bool
-        As in `qmatmul`. Dense weights never round `x`.
+        As in `qmatmul`. Dense weights round `x` only under `GpuConfig.use_half_precision`.
 
     Examples
     --------
@@ -173,7 +173,7 @@ class Linear(_Layer):
     bias : array of shape (N,), or (E, N) for experts, optional
         Neither is copied, and neither is ever written to.
     exact : bool
-        As in `qmatmul`. Dense weights never round `x`.
+        As in `qmatmul`. Dense weights round `x` only under `GpuConfig.use_half_precision`.
 
     Examples
     --------

@@ -75,7 +75,7 @@ def project(x: Array, weight: Weight, bias: Array | None, exact: bool) -> Array:
     if isinstance(weight, QuantizedArray):
         return qmatmul(x, weight, bias=bias, exact=exact)
     if find_context("forward", x, weight, bias):
-        return gpu_linear.project(x, weight, bias, native(x.dtype))
+        return gpu_linear.project(x, weight, bias, native(x.dtype), exact=exact)
     if bias is None and x.dtype == weight.dtype:
         return dense_product(x, weight)
     return rounded_sum(dense_product(x, weight, working_dtype(x, weight)), bias, x.dtype)
@@ -87,7 +87,7 @@ def project_experts(
     if isinstance(weight, QuantizedArray) and find_context(call, x, bias, resident=weight):
         return gather_qmatmul(x, weight, indices, bias=bias, exact=exact)
     if is_device_array(x):
-        return gpu_linear.project_experts(x, indices, weight, bias)
+        return gpu_linear.project_experts(x, indices, weight, bias, exact)
 
     def multiply(index: int, rows: Array) -> Array:
         expert = expert_of(weight, index) if isinstance(weight, QuantizedArray) else weight[index]

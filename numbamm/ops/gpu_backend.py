@@ -60,6 +60,7 @@ class GpuBackend:
             if isinstance(weight, Matrix):
                 multiply(context, x, weight, product, Epilogue(), is_exact=exact)
             else:
+                exact = exact or dense.is_too_small_to_narrow(context, x.shape, len(weight))
                 dense.multiply(context, x, weight.T, product, exact=exact)
             if add:
                 rows.add(context, product, out)

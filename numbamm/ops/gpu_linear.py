@@ -17,18 +17,25 @@ _CALL = "Linear"
 
 
 def project(
-    x: Any, weight: Any, bias: Any, dtype: np.dtype[Any], scale: float | None = None
+    x: Any,
+    weight: Any,
+    bias: Any,
+    dtype: np.dtype[Any],
+    scale: float | None = None,
+    exact: bool = False,
 ) -> NDArray[Any]:
     """`scale * (x @ weight.T) + bias`, rounded once."""
     context, (x, weight, bias) = _locate(x, weight, bias)
     with context:
         rows = _as_matrix(context, x)
         out = empty_beside(context, x, (len(rows), len(weight)), dtype)
-        multiply(context, rows, weight.T, out, 1.0 if scale is None else scale, bias)
+        multiply(context, rows, weight.T, out, 1.0 if scale is None else scale, bias, exact)
         return _result(context, out.reshape((*x.shape[:-1], len(weight))))
 
 
-def project_experts(x: Any, indices: NDArray[np.intp], weight: Any, bias: Any) -> NDArray[Any]:
+def project_experts(
+    x: Any, indices: NDArray[np.intp], weight: Any, bias: Any, exact: bool
+) -> NDArray[Any]:
     """For `x` on the device. Slots are sorted by expert, multiplied, and put back in order."""
     context, (x, weight, bias) = _locate(x, weight, bias)
     order, width = np.argsort(indices, axis=None, kind="stable"), weight.shape[1]
@@ -39,7 +46,7 @@ def project_experts(x: Any, indices: NDArray[np.intp], weight: Any, bias: Any) -
         out, bounds = context.empty((indices.size, width), x.dtype), [*starts.tolist(), None]
         for expert, slots in zip(experts.tolist(), map(slice, bounds, bounds[1:]), strict=True):
             offsets = None if bias is None else bias[expert]
-            multiply(context, rows[slots], weight[expert].T, out[slots], 1.0, offsets)
+            multiply(context, rows[slots], weight[expert].T, out[slots], 1.0, offsets, exact)
         in_order = take_rows(context, out, np.argsort(order), x.dtype)
         return _result(context, in_order.reshape((*indices.shape, width)))
 

@@ -62,15 +62,19 @@ def empty_beside(context: Context, like: Array, shape: tuple[int, ...], dtype: A
 
 
 def multiply(
-    context: Context, a: Array, b: Array, out: Array, scale: float, bias: Array | None = None
+    context: Context,
+    a: Array,
+    b: Array,
+    out: Array,
+    scale: float,
+    bias: Array | None = None,
+    exact: bool = False,
 ) -> None:
     """`out = scale * (a @ b) + bias`, for stacks of matrices that have been checked."""
-    cores, sides = context.config.tensor_cores, (*out.shape[-2:], a.shape[-1])
-    exact = cores.auto_mixed_precision and min(sides) < cores.min_matrix_size
+    exact = exact or dense.is_too_small_to_narrow(context, a.shape, out.shape[-1])
     if out.size:
-        _Product(a, b, out, None if bias is None else context.tensor(bias)).run(
-            context, scale, exact
-        )
+        biases = None if bias is None else context.tensor(bias)
+        _Product(a, b, out, biases).run(context, scale, exact)
 
 
 class _Product(NamedTuple):

@@ -12,6 +12,7 @@ from numbamm.gpu.batching import map_rows
 from numbamm.gpu.copying import copy
 from numbamm.gpu.dense import choice, plain_cores
 from numbamm.gpu.device import Device
+from numbamm.ops.backend import backend_for
 
 from .test_dense import assert_product, draw
 
@@ -273,6 +274,29 @@ def test_half_precision_keeps_the_range_of_float32(make_gpu, rng, data_type, lea
         result = nmm.matmul(a, b)
     assert result.dtype == np.float32
     assert least < relative_error(result, a, b) < most
+
+
+def test_half_precision_undoes_two_tiny_scales(make_gpu):
+    a = np.full((6, 64), 2.0**-62, np.float32)
+    with half_precision(make_gpu, auto_mixed_precision=False):
+        assert (nmm.matmul(a, a.T.copy()) == 2.0**-118).all()
+
+
+def test_an_exact_layer_is_never_narrowed(make_gpu, operands):
+    a, b = operands
+    with half_precision(make_gpu, auto_mixed_precision=False) as gpu:
+        assert_product(nmm.Linear(b.T, exact=True)(a), a, b)
+        experts, first = nmm.Linear(b.T[None], exact=True), np.zeros((len(a), 1), int)
+        assert_product(experts.gather_forward(gpu.asarray(a), first).get()[:, 0], a, b)
+
+
+def test_a_decoders_small_products_are_not_narrowed(make_gpu, operands):
+    (a, b), gpu = operands, half_precision(make_gpu)
+    backend = backend_for("test", gpu)
+    x, out = backend.zeros(a.shape), backend.zeros((len(a), b.shape[1]))
+    backend.write(x, a)
+    backend.linear(x, backend.matrix(b.T, False), out)
+    assert_product(backend.read(out), a, b)
 
 
 def test_half_precision_passes_on_zeros_and_what_is_not_finite(make_gpu):

@@ -1,6 +1,7 @@
 """From tensors to launches."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,12 @@ def multiply(
     else:
         for index in np.ndindex(out.shape[:-4]):
             _multiply(context, a[index], b[index], out[index], epilogue)
+
+
+def is_too_small_to_narrow(context: Context, a_shape: Sequence[int], columns: int) -> bool:
+    """Ask this of a whole product, before it is cut into batches."""
+    cores = context.config.tensor_cores
+    return cores.auto_mixed_precision and min(*a_shape[-2:], columns) < cores.min_matrix_size
 
 
 def finish(context: Context, sums: Tensor, out: Tensor, scale: float, bias: Tensor | None) -> None:

@@ -20,6 +20,7 @@ from ..simt import (
     block_index,
     either,
     fma,
+    maximum,
     minimum,
     vector,
     when,
@@ -81,8 +82,10 @@ class Tile(NamedTuple):
 
         def write(row: Value | int, sums: Value) -> None:
             with when(self.a.left > row):
-                if types.is_narrowed:
-                    sums = sums * (column_scales * self.row_scales[row])
+                if types.is_narrowed:  # in this order, only the result can leave float32's range
+                    row_scale = self.row_scales[row]
+                    sums *= minimum(column_scales, row_scale)
+                    sums *= maximum(column_scales, row_scale)
                 if types.sums.kind == "f":
                     sums = fma(sums, self.scale, bias.to(types.sums))
                 results, first = (
