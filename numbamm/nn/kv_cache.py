@@ -12,6 +12,7 @@ from ..gpu.context import Context
 from ..gpu.transformer.ring import Ring as DeviceRing
 from ..ops.arguments import BFLOAT16, integer, native, real_number
 from ..ops.operands import find_context
+from ..ops.placement import refuse_in_recording
 from . import on_gpu
 from .functional import as_rows, narrowed, widened
 
@@ -174,6 +175,8 @@ def attention(
     if not isinstance(cache, KVCache | None):
         raise TypeError(f"attention: cache must be a KVCache or None, got {type(cache).__name__}")
     context = find_context("attention", q, k, v, resident=cache)
+    if context and cache is not None:
+        refuse_in_recording("advance a KVCache: every replay would be at one position")
     if cache is None:
         if not queries.size:
             return (

@@ -10,7 +10,7 @@ from ..gpu.copying import contiguous
 from ..gpu.device import is_device_array
 from ..gpu.tensor import Tensor
 from .arguments import as_float_array, as_real_array
-from .placement import Array, blocks, context_for, operand
+from .placement import Array, blocks, context_for, operand, refuse_in_recording
 
 _ON_HOST = frozenset({np.ndarray, type(None)})
 
@@ -47,4 +47,7 @@ def on_device(context: Context, array: Array, dtype: DTypeLike) -> Tensor:
 
 def on_host(value: Any) -> Any:
     """A copy of a device array, and anything else as it is."""
-    return value.get() if is_device_array(value) else value
+    if not is_device_array(value):
+        return value
+    refuse_in_recording("read a device array, such as indices, on the host")
+    return value.get()

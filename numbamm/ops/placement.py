@@ -49,6 +49,12 @@ def context_for(call: str, *operands: Any) -> Context | None:
     return context or (_default_context(*devices) if devices else None)
 
 
+def refuse_in_recording(what: str) -> None:
+    """For what a replay would skip, or do with stale values."""
+    if any(context.is_recording for context in blocks.get(threading.get_ident(), ())):
+        raise ValueError(f"a recorded step can't {what}")
+
+
 def device_of(value: Any) -> int | None:
     if isinstance(value, Tensor):
         return int(value.owner.device_id) if value.size else None

@@ -161,6 +161,16 @@ def test_a_recording_cannot_give_results_to_the_host(gpu, a):
     assert_product(nmm.matmul(a, a), a, a)
 
 
+def test_a_recording_refuses_what_a_replay_would_get_wrong(gpu, a):
+    x, cache = gpu.asarray(a[:, None]), nmm.nn.KVCache(1, 9, 16)
+    with pytest.raises(ValueError, match="can't advance a KVCache"):
+        gpu.record(lambda: nmm.nn.attention(x, x, x, cache))
+    assert cache.position == 0
+    table, ids = nmm.QMatMul(gpu.asarray(a)), gpu.asarray([1, 2])
+    with pytest.raises(ValueError, match="such as indices"):
+        gpu.record(lambda: table.embedding(ids))
+
+
 def test_a_second_process_compiles_nothing():
     cubin = compiler.to_cubin(next(copying._copy.examples()), (8, 0))
     code = """

@@ -128,9 +128,10 @@ def test_empty_arrays_on_the_device(shape, k, check):
     check(np.ones(shape, np.float32), k)
 
 
-def test_complex_numbers_on_the_device_are_refused(gpu):
-    with pytest.raises(TypeError, match="complex64"):
-        nmm.top_k(gpu.asarray(np.ones(3, np.complex64)), 1)
+def test_complex_numbers_on_the_device_are_refused(context):
+    a = context.device.export(context.zeros(3, np.complex64))
+    with pytest.raises(TypeError, match=r"top_k: .* complex64"):
+        nmm.top_k(a, 1)
 
 
 @pytest.mark.parametrize("seed", range(20))
