@@ -5,7 +5,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import numbamm as nmm
-from numbamm.gpu.dense import plain_cores, tensor_cores
+from numbamm.gpu.dense import choice, plain_cores, tensor_cores
+from numbamm.gpu.dense.tile import Types
 
 from .conftest import has_hardware
 
@@ -113,6 +114,14 @@ def test_a_few_rows(gpu, rng, launched, rows, columns, dtypes, transposed, kerne
 def test_a_long_depth_is_shared_among_blocks(gpu, rng, launched, sizes, transposed):
     check(gpu, rng, sizes, [np.float16], (False, transposed), scale=3.0)
     assert "add_parts" in launched[-1]
+
+
+def test_no_tile_is_offered_that_a_small_chip_cannot_hold(context, monkeypatch):
+    monkeypatch.setattr(context.device, "shared_bytes", 99 << 10)  # sm_86 and sm_89
+    a = context.empty((512, 512), np.float16)
+    types = Types.all_of(a.dtype)._replace(sums=np.dtype(np.float32))
+    *_, methods = choice.options(context, types, a, a)
+    assert [method[1:3] for method in methods] == [(128, 128), (64, 64), (32, 64)]
 
 
 def test_every_tile_is_computed_once_in_a_ragged_band(gpu, rng, monkeypatch):

@@ -62,6 +62,14 @@ def test_a_host_array_larger_than_the_pool_is_dequantized_in_parts(make_gpu, rng
         assert_array_equal(nmm.dequantize(q), weights)
 
 
+@pytest.mark.parametrize("limit", ["_MOST_ROWS", "_MOST_COLUMNS"])
+def test_what_kernels_cannot_count_is_refused(limit, gpu, rng, launched, monkeypatch):
+    monkeypatch.setattr(f"numbamm.gpu.quantized.storage.{limit}", 32)
+    with pytest.raises(ValueError, match="got 33 of 64"):
+        nmm.qmatmul(np.ones(64, np.float32), random_array(Q4_0, 33, 64, rng)[0])
+    assert not launched
+
+
 @pytest.mark.parametrize("shape", [(0, 32), (3, 0), (2, 0, 5)])
 def test_empty_arrays(shape, gpu):
     q = nmm.quantize(np.ones(shape), "q4_0")

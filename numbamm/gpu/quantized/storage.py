@@ -14,6 +14,8 @@ from ..tensor import Tensor
 from . import copies
 from .gemm import find_multipliers
 
+_MOST_ROWS, _MOST_COLUMNS = 1 << 30, 1 << 25  # kernels count rows, and a tile of x, in int32
+
 
 class DeviceStorage:
     """What `Storage` is on the host. `panels` is uint8 of shape (panels, blocks, bytes)."""
@@ -32,6 +34,11 @@ class DeviceStorage:
     def upload(cls, context: Context, host: Storage, first_row: int, rows: int) -> "DeviceStorage":
         """The panels that hold these rows. The first may begin with earlier rows."""
         panels = host.panels(first_row, rows)
+        if rows > _MOST_ROWS or panels.shape[1] * host.layout.block_size > _MOST_COLUMNS:
+            raise ValueError(
+                f"on a GPU, a QuantizedArray has at most {_MOST_ROWS:,} rows of {_MOST_COLUMNS:,}"
+                f" columns, got {rows:,} of {panels.shape[1] * host.layout.block_size:,}"
+            )
         return cls(context, host, context.tensor(panels[..., None].view(np.uint8)))
 
     def take(self, rows: NDArray[np.intp]) -> "DeviceStorage":
