@@ -15,6 +15,7 @@ from ..cpu.selection.rows import from_words, select_rows
 from ..cpu.selection.sources import Carry
 from ..cpu.selection.sparse import commit
 from ..gpu.context import Context
+from ..gpu.copying import packed
 from ..gpu.selection import axes, feedback
 from ..gpu.tensor import Tensor
 from ..ops.arguments import native
@@ -47,7 +48,7 @@ class GpuPasses:
         self._context = context
         self._carry = feedback.Carry(memory.residual, memory.velocity, momentum)
         with context:
-            self._flat = axes.packed(context, context.tensor(gradient)).reshape((gradient.size,))
+            self._flat = packed(context, context.tensor(gradient)).reshape((gradient.size,))
 
     def whole(self) -> NDArray[Any]:
         with self._context as context:

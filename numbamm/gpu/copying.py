@@ -37,6 +37,11 @@ def contiguous(context: Context, tensor: Tensor, dtype: DTypeLike | None = None)
     return out
 
 
+def packed(context: Context, tensor: Tensor) -> Tensor:
+    """Contiguous, at any alignment."""
+    return tensor if tensor.is_contiguous else contiguous(context, tensor)
+
+
 def copy(context: Context, source: Tensor, out: Tensor, *, adds: bool = False) -> None:
     """Convert as C does, and store or add. The tensors have one shape, and don't overlap."""
     if not out.size:

@@ -9,7 +9,7 @@ import numpy as np
 from ..formats.panels import PANEL_ROWS
 from ..gpu.batching import map_rows
 from ..gpu.context import Context
-from ..gpu.copying import contiguous
+from ..gpu.copying import contiguous, packed
 from ..gpu.dense import finish
 from ..gpu.quantized.product import Epilogue, Routing, multiply
 from ..gpu.quantized.storage import DeviceStorage, Matrix
@@ -62,7 +62,7 @@ def qmatmul(
     with context:
         biases = None if bias is None else on_device(context, bias, register_dtype(dtype))
         if isinstance(x, Tensor):
-            x = x if x.is_contiguous else contiguous(context, x)
+            x = packed(context, x)
         result = _room_for(context, shape, x, out, biases)
         x_rows, result_rows = x.reshape((rows, columns)), result.reshape((rows, width))
         for chosen, part in _parts(context, q, 0):

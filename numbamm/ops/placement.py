@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..gpu.config import GpuConfig
 from ..gpu.context import Context
-from ..gpu.copying import contiguous, copy
+from ..gpu.copying import copy, packed
 from ..gpu.device import adopt, is_device_array
 from ..gpu.tensor import Tensor
 from .arguments import FLOAT_DTYPES, as_array, check_out
@@ -91,12 +91,12 @@ def deliver(context: Context, tensor: Tensor, like: Any) -> Any:
     """A result as a CuPy array if `like` is on the device, and otherwise as a NumPy array."""
     if isinstance(like, Tensor) or is_device_array(like):
         return export(context, tensor)
-    return context.read(tensor if tensor.is_contiguous else contiguous(context, tensor))
+    return context.read(packed(context, tensor))
 
 
 def fill(context: Context, out: Array, tensor: Tensor) -> None:
     if isinstance(out, np.ndarray):
-        context.read(tensor if tensor.is_contiguous else contiguous(context, tensor), out)
+        context.read(packed(context, tensor), out)
     else:
         copy(context, tensor, out)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..config import TensorDataType
 from ..context import Context
-from ..copying import contiguous
+from ..copying import contiguous, packed
 from ..simt import BFLOAT16, FLOAT16
 from ..tensor import Axis, Tensor, merged_axes, with_axes
 from . import vectors
@@ -151,4 +151,4 @@ def _sum_dtype(a: np.dtype[Any], b: np.dtype[Any], out: np.dtype[Any]) -> np.dty
 
 
 def _with_unit_step(context: Context, bias: Tensor | None) -> Tensor | None:
-    return bias if bias is None or bias.is_contiguous else contiguous(context, bias)
+    return None if bias is None else packed(context, bias)

@@ -7,15 +7,10 @@ from numpy.typing import NDArray
 
 from ..batching import map_rows
 from ..context import Context
-from ..copying import contiguous
+from ..copying import packed
 from ..tensor import Tensor
 from .driver import select_rows
 from .keys import key_rule
-
-
-def packed(context: Context, tensor: Tensor) -> Tensor:
-    """Contiguous, at any alignment."""
-    return tensor if tensor.is_contiguous else contiguous(context, tensor)
 
 
 def select_along(
