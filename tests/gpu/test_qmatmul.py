@@ -126,6 +126,15 @@ def test_weights_of_any_size_reach_the_tensor_cores(rng):
     assert all(nmse(*pair) < 1e-5 for pair in zip(nmm.qmatmul(x, q).T, expected.T, strict=True))
 
 
+def test_every_fp8_code_reaches_the_tensor_cores():
+    layout, codes = variant("fp8"), np.arange(256, dtype=np.uint8)
+    blocks = np.zeros(256, layout.fields)
+    blocks["d"], blocks["qs"][:, 0] = 1, codes
+    q, _ = from_blocks(layout, blocks.view(np.uint8).reshape(256, -1), 128)
+    expected = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    assert_array_equal(nmm.qmatmul(np.ones((5, 128), np.float32), q)[4], expected)
+
+
 def test_a_large_scale_over_zero_codes_is_zero():
     block = np.frombuffer(np.float16(6e4).tobytes() + b"\x88" * 16, np.uint8)
     q = nmm.QuantizedArray.from_blocks(block[None], "q4_0")

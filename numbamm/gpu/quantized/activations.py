@@ -12,7 +12,6 @@ from .tiles import NO_SLOT, Tile
 
 RUN = 8  # columns that a thread reads at once
 BLOCKS_ABREAST = 4  # a row's four lanes in a tensor-core product each take a block of their own
-TOKENS_ABREAST = 8
 _THREADS = 256
 
 
@@ -44,7 +43,7 @@ def read_run(row: Pointer, length: Value, order: Pointer, first: Value) -> Value
 def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
     """Scale each row of some tiles, and lay it out in float16 as the product's warps load it.
 
-    That is by eight rows, by four blocks, by run within a block, and then by lane.
+    That is by tile, by four blocks, by run within a block, by row, and then by block.
     """
 
     def body(
@@ -71,12 +70,11 @@ def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
         with simt.when(simt.thread_index() == 0):
             multipliers[token] = multiplier
 
-        eight, lane = divide(token, TOKENS_ABREAST)
-        out = halves + eight.to(np.int64) * runs.to(np.int64) * (TOKENS_ABREAST * RUN // 2)
+        out = halves + index.to(np.int64) * runs.to(np.int64) * (tile_size * RUN // 2)
         for run in simt.loop(runs, start=simt.thread_index(), step=_THREADS):
             four, abreast = divide(run // block_runs, BLOCKS_ABREAST)
             line = four * block_runs + run % block_runs
-            to = out + (line * simt.WARP + lane * BLOCKS_ABREAST + abreast) * (RUN // 2)
+            to = out + ((line * tile_size + place) * BLOCKS_ABREAST + abreast) * (RUN // 2)
             to.cast(np.float16).store(read_run(row, length, order, run * RUN) * multiplier)
 
     return Program(body, _THREADS)
@@ -84,7 +82,7 @@ def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
 
 @kernel({(simt.FLOAT16, 8): "LDG.E.128 STG.E.128"})
 def pad_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
-    """Copy each row of some tiles without loss, in the weights' order and in whole blocks."""
+    """Copy each row of some tiles without loss, in whole blocks, with their runs interleaved."""
     wide = simt.register_dtype(dtype)
 
     def body(
@@ -101,8 +99,8 @@ def pad_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
         index, place = divide(simt.block_index(), tile_size)
         slot = Tile(routes, first_tile + index, tile_size, slots).slot(place)
         row, length = row_of(x, slot, slots_per_row, columns)
-        out = padded + simt.block_index().to(np.int64) * (runs * RUN).to(np.int64)
+        out = padded + index.to(np.int64) * runs.to(np.int64) * (tile_size * RUN) + place * RUN
         for run in simt.loop(runs, start=simt.thread_index(), step=_THREADS):
-            (out + run * RUN).store(read_run(row, length, order, run * RUN))
+            (out + run * (tile_size * RUN)).store(read_run(row, length, order, run * RUN))
 
     return Program(body, _THREADS)

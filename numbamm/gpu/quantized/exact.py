@@ -12,10 +12,10 @@ from ..kernel import Program, kernel
 from ..simt import Bytes, Int32, Int32s, Pointer, Value
 from ..simt.powers import divide
 from . import strips
+from .activations import RUN
 from .tiles import Results, Teams, Tile, totals
 
-WARPS = 16
-TILE_SIZES = 1, 4, 8
+WARPS = {1: 16, 4: 8, 8: 8}  # for each size of tile; fewer have more registers each
 BLOCKS_ABREAST = simt.WARP // PANEL_ROWS
 
 
@@ -27,6 +27,7 @@ BLOCKS_ABREAST = simt.WARP // PANEL_ROWS
 )
 def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
     parts, wide = strips.parts_in(layout), simt.register_dtype(dtype)
+    warps = WARPS[tile_size]
 
     def body(
         panels: Bytes,
@@ -45,10 +46,9 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
     ) -> None:
         tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
         expert = tile.expert()
-        teams = Teams(WARPS, team_shift, PANEL_ROWS, first_row + expert * width, width)
+        teams = Teams(warps, team_shift, PANEL_ROWS, first_row + expert * width, width)
         abreast, lane = divide(simt.lane_index(), PANEL_ROWS)
-        pitch = (blocks * layout.block_size).to(np.int64)
-        x = padded.read_only() + simt.block_index(1).to(np.int64) * tile_size * pitch
+        first_block = simt.block_index(1).to(np.int64) * blocks.to(np.int64)
 
         sums = [simt.Var(simt.constant(0, wide)) for _ in range(tile_size)]
         turns = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0] * parts
@@ -56,16 +56,17 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
             pair, part = divide(turn, parts)
             block = pair * BLOCKS_ABREAST + abreast
             start = strips.block_at(layout, panels, teams.panel(), blocks, block)
-            lines = [x + pitch * place + block * layout.block_size for place in range(tile_size)]
+            x = padded + (first_block + block.to(np.int64)) * (tile_size * layout.block_size)
             with simt.when(block < blocks):
                 for groups in strips.groups_of_part(layout, part):
                     (row,) = strips.read_strip(layout, start, lane, 1)
                     words = [word for group in groups for word in strips.words_of(layout, group)]
-                    for own, dot in zip(sums, _dots(layout, row, words, lines), strict=True):
+                    dots = _dots(layout, row, words, x.read_only(), tile_size)
+                    for own, dot in zip(sums, dots, strict=True):
                         own.value += dot
         simt.warp_barrier()
 
-        partial = simt.shared(wide, WARPS * tile_size * PANEL_ROWS)
+        partial = simt.shared(wide, warps * tile_size * PANEL_ROWS)
         for place, own in enumerate(sums):
             both = own.value + simt.shuffle_xor(own.value, PANEL_ROWS)
             with simt.when(abreast == 0):
@@ -74,14 +75,16 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
         for total in totals(tile, teams, partial, PANEL_ROWS):
             results.write(total.value, expert, total.slot, total.row - teams.first_row, width)
 
-    return Program(body, WARPS * simt.WARP)
+    return Program(body, warps * simt.WARP)
 
 
-def _dots(layout: Layout, row: strips.Row, words: list[int], lines: list[Pointer]) -> list[Value]:
-    dots = [simt.constant(0, line.dtype) for line in lines]
+def _dots(layout: Layout, row: strips.Row, words: list[int], x: Pointer, rows: int) -> list[Value]:
+    dots = [simt.constant(0, x.dtype)] * rows
     for word in words:
         weights = layout.weights(row, word)
-        for place, line in enumerate(lines):
-            for weight, x in zip(weights, (line + 4 * word).load(4), strict=True):
-                dots[place] = simt.fma(weight.to(x.dtype), x, dots[place])
+        run, column = divmod(4 * word, RUN)
+        for place in range(rows):
+            values = (x + ((run * rows + place) * RUN + column)).load(4)
+            for weight, value in zip(weights, values, strict=True):
+                dots[place] = simt.fma(weight.to(x.dtype), value, dots[place])
     return dots

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ...formats.families import e4m3
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
@@ -19,14 +20,16 @@ from ..kernel import Program, kernel
 from ..simt import Bytes, Float32, Floats, Int32, Int32s, Pointer, Value, Words
 from ..simt.powers import divide, multiplier_for, peak_of, undo
 from . import strips
-from .activations import BLOCKS_ABREAST, RUN, TOKENS_ABREAST
+from .activations import BLOCKS_ABREAST, RUN
 from .strips import QUAD
 from .tiles import Results, Teams, Tile, totals
 
 WARPS = {16: 16, 32: 8, 64: 8}  # for each size of tile
 TEAM_ROWS = 2 * PANEL_ROWS
+_TOKENS = 8  # rows of x in one tensor-core product
 _PITCH = TEAM_ROWS + QUAD  # so that lanes store their sums in different banks
 _LINE = simt.WARP * RUN // 2  # words of x in one load of a warp's
+_TWO_256S, _LARGEST_E4M3 = 0x5C005C00, 448
 _TWO_1024S = 0x64006400  # a byte in the mantissa of this float16 counts in ones
 
 
@@ -38,7 +41,7 @@ _TWO_1024S = 0x64006400  # a byte in the mantissa of this float16 counts in ones
 )
 def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
     parts, warps = strips.parts_in(layout), WARPS[tile_size]
-    eights, block_runs = tile_size // TOKENS_ABREAST, layout.block_size // RUN
+    eights, block_runs = tile_size // _TOKENS, layout.block_size // RUN
 
     def body(
         panels: Bytes,
@@ -58,14 +61,13 @@ def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progr
         slots: Int32,
     ) -> None:
         tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
-        expert = tile.expert()
-        teams = Teams(warps, team_shift, TEAM_ROWS, first_row + expert * width, width)
+        teams = Teams(warps, team_shift, TEAM_ROWS, first_row + tile.expert() * width, width)
         quad, abreast = divide(simt.lane_index(), BLOCKS_ABREAST)
         panel, in_panel = teams.panel(quad * QUAD & PANEL_ROWS), quad * QUAD & PANEL_ROWS - 1
         multipliers = (row_multipliers.read_only() + panel * PANEL_ROWS + in_panel).load(QUAD)
         fours = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0]
-        eight_words = fours.to(np.int64) * (block_runs * _LINE)
-        x = halves.read_only() + simt.block_index(1).to(np.int64) * eights * eight_words
+        four_words = block_runs * eights * _LINE
+        x = halves.read_only() + simt.block_index(1).to(np.int64) * fours.to(np.int64) * four_words
 
         def block_for(turn: Value) -> Pointer:
             """Past the end it is the last block, which meets zeros."""
@@ -79,21 +81,21 @@ def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progr
             share = divide(coming, parts)[1] * QUAD + (quad & QUAD - 1)
             strips.prefetch(layout, block_for(coming), share, parts * QUAD)
             start, (four, part) = block_for(turn), divide(turn, parts)
-            first = x + (four * (block_runs * _LINE) + simt.lane_index() * (RUN // 2))
-            lines = [first + eight_words * eight for eight in range(eights)]
+            first = x + (four * four_words + simt.lane_index() * (RUN // 2))
             for groups in strips.groups_of_part(layout, part):
                 rows = strips.read_strip(layout, start, in_panel)
                 for group in groups:
-                    _add_group(layout, rows, multipliers, group, lines, sums)
+                    _add_group(layout, rows, multipliers, group, first, sums)
 
         partial = simt.shared(np.float32, warps * tile_size * _PITCH)
         mine = partial + (simt.warp_index() * tile_size + 2 * abreast) * _PITCH + quad * QUAD
         for eight, halves_of_quad in enumerate(sums):
             for token in 0, 1:
                 quad_sums = [own.value[token + row] for own in halves_of_quad for row in (0, 2)]
-                place = mine + (eight * TOKENS_ABREAST + token) * _PITCH
+                place = mine + (eight * _TOKENS + token) * _PITCH
                 place.store(simt.vector(quad_sums) * undo(multipliers))
-        results = Results(out, bias, scale, add)
+        results, expert = Results(out, bias, scale, add), tile.expert()
+        teams = teams._replace(first_row=first_row + expert * width)
         for total in totals(tile, teams, partial, _PITCH):
             value = total.value * undo(x_multipliers[simt.block_index(1) * tile_size + total.place])
             results.write(value, expert, total.slot, total.row - teams.first_row, width)
@@ -106,19 +108,20 @@ def _add_group(
     rows: list[strips.Row],
     multipliers: Value,
     group: int,
-    lines: list[Pointer],
+    x: Pointer,
     sums: list[tuple[simt.Var, simt.Var]],
 ) -> None:
     unpackers = [_unpacker(layout, *pair, group) for pair in zip(rows, multipliers, strict=True)]
     for first in strips.words_of(layout, group)[::2]:
-        runs = [(line + first // 2 * _LINE).load(RUN // 2) for line in lines]
+        lines = range(first // 2 * len(sums), (first // 2 + 1) * len(sums))
+        runs = [(x + line * _LINE).load(RUN // 2) for line in lines]
         for step in 0, 1:
             for half in 0, 1:
                 upper, lower = (unpackers[2 * half + row](first + step) for row in (0, 1))
                 weights = simt.vector([upper[0], lower[0], upper[1], lower[1]])
                 for run, own in zip(runs, sums, strict=True):
-                    x = run[2 * step : 2 * step + 2]
-                    own[half].value = simt.mma(weights, x, own[half].value, np.float16)
+                    pairs = run[2 * step : 2 * step + 2]
+                    own[half].value = simt.mma(weights, pairs, own[half].value, np.float16)
 
 
 def _unpacker(
@@ -130,7 +133,7 @@ def _unpacker(
         weights = [weight * multiplier for weight in layout.weights(row, word)]
         return [simt.pack_halves(weights[i], weights[i + 1]) for i in (0, 2)]
 
-    if layout.needs_floats:
+    if layout.needs_floats and layout.small_float is not e4m3:
         return through_float32
     scale = _twice(row.scale(group, multiplier))
     offset = _twice(row.offset(group, multiplier)) if layout.dmin else 0
@@ -144,6 +147,10 @@ def _values(layout: Layout, codes: Value) -> list[Value]:
         low, high = np.array(layout.levels, "<f2").view(np.uint8).reshape(-1, 2).T
         picked = strips.pick(low, codes), strips.pick(high, codes)
         return [simt.prmt(*picked, selector) for selector in (0x5140, 0x7362)]
+    if layout.small_float:  # e4m3 is a float16's top bits, but for one more of exponent
+        tops = [simt.prmt(codes, 0, selector) for selector in (0x1404, 0x3424)]
+        moved = (top & 0x80008000 | top >> 1 & 0x3F803F80 for top in tops)
+        return [simt.half2("mul", pair, _TWO_256S) for pair in moved]
     zeros = _TWO_1024S + 0x00010001 * layout.zero
     pairs = (simt.prmt(codes, _TWO_1024S, selector) for selector in (0x5150, 0x5352))
     return [simt.half2("sub", pair, zeros) for pair in pairs]
@@ -173,8 +180,9 @@ def find_multipliers(layout: Layout) -> Program:
 
 
 def _bounds(layout: Layout, row: strips.Row) -> list[Value]:
-    if layout.needs_floats:
-        return [w for word in range(layout.block_size // 4) for w in layout.weights(row, word)]
+    if layout.needs_floats:  # only here is a code for NaN noticed
+        weights = [w for word in range(layout.block_size // 4) for w in layout.weights(row, word)]
+        return [*weights, row.scale(0, _LARGEST_E4M3)] if layout.small_float else weights
     largest, groups = max(map(abs, layout.value_range)), range(layout.groups)
     bounds = [abs(row.scale(group, largest)) for group in groups]
     return [bounds[g] + abs(row.offset(g)) for g in groups] if layout.dmin else bounds

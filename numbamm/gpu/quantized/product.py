@@ -54,7 +54,7 @@ def multiply(
     layout, few = matrix.storage.layout, _tile_size(rows, matvec.TILE_SIZES)
     job = functools.partial(_Job, context, x, matrix, out, epilogue, routing)
     if is_exact or x.dtype == np.float64 or (rows <= few and layout.needs_floats):
-        job(_tile_size(rows, exact.TILE_SIZES)).in_floats()
+        job(_tile_size(rows, (*exact.WARPS,))).in_floats()
     elif rows <= few and matvec.fits(layout, few, matrix.blocks):
         job(few).in_bytes()
     else:
@@ -122,7 +122,8 @@ class _Job:
             x = context.empty((rows, padded), wide)
             sizes = first, self._slots, *self._x_shape, padded // RUN
             context.launch(pad, rows, *self._x, x, *sizes)
-            grid, shares = self._share(first, count, exact.WARPS, PANEL_ROWS, exact.BLOCKS_ABREAST)
+            warps = exact.WARPS[self._size]
+            grid, shares = self._share(first, count, warps, PANEL_ROWS, exact.BLOCKS_ABREAST)
             context.launch(product, grid, storage.panels, x, self._routes, *self._results, *shares)
 
     def _runs(self, row_bytes: int) -> Iterator[tuple[int, int]]:

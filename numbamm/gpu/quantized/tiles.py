@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     slots: Value
 
     def expert(self) -> Value:
+        """Reading it again is cheaper than keeping a register for it through a kernel's loop."""
         return self._route(0).load_if(~self.routes.is_null())
 
     def slot(self, place: Value | int) -> Value:
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
         return slot.value
 
     def _route(self, place: Value | int) -> Pointer:
-        return self.routes.read_only() + self.number.to(np.int64) * (1 + self.size) + place
+        return self.routes + self.number.to(np.int64) * (1 + self.size) + place
 
 
 class Teams(NamedTuple):
