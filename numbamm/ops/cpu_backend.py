@@ -15,6 +15,7 @@ from ..formats.panels import aligned_bytes
 from ..formats.storage import Storage
 from .array import QuantizedArray
 from .matmul import matmul
+from .placement import on_cpu
 from .qmatmul import qmatmul
 
 _Matrix: TypeAlias = tuple[NDArray[Any] | QuantizedArray, bool]
@@ -61,10 +62,11 @@ class CpuBackend:
     def linear(self, x: Rows, matrix: _Matrix, out: Rows, *, add: bool = False) -> None:
         weight, exact = matrix
         product = np.empty_like(out) if add else out
-        if isinstance(weight, QuantizedArray):
-            qmatmul(x, weight, product, exact=exact)
-        else:
-            matmul(x, weight.T, product, dtype=np.float32)
+        with on_cpu():  # a replay would skip a product that a `Gpu` made
+            if isinstance(weight, QuantizedArray):
+                qmatmul(x, weight, product, exact=exact)
+            else:
+                matmul(x, weight.T, product, dtype=np.float32)
         if add:
             rows.add(product, out)
 

@@ -1,7 +1,9 @@
 """Which device a call runs on, and how its arrays get there and back."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +35,18 @@ def close_block() -> None:
     if not blocks[thread]:
         del blocks[thread]
     context.__exit__()
+
+
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """Set this thread's blocks aside, for work that belongs to the CPU wherever it is called."""
+    thread = threading.get_ident()
+    aside = blocks.pop(thread, None)
+    try:
+        yield
+    finally:
+        if aside:
+            blocks[thread] = aside
 
 
 def context_for(call: str, *operands: Any) -> Context | None:

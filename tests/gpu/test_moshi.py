@@ -37,6 +37,11 @@ def test_lower_levels_of_graph_optimization(level, make_gpu, launched):
     assert any("rows._add" in name for name in launched) == (level == Level.NONE)
 
 
+def test_a_model_on_the_cpu_stays_there_inside_a_block(gpu, launched):
+    check_against_kyutai("stt", steps=3)
+    assert not launched
+
+
 def test_a_step_is_a_graph_for_each_token_and_allocates_nothing(world, make_gpu, launched):
     gpu = make_gpu()
     lm, heard = MoshiLm.load(FIXTURES / "moshi/mlx.q4.safetensors", gpu=gpu), expected("moshi")
