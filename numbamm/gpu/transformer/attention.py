@@ -20,7 +20,7 @@ from .ring import RUN, Ring, pitch_of, read_run, slot_of
 from .rows import LOG2_E
 
 _WARPS = 8  # so that a block has a thread for each element of the longest head
-_AT_ONCE = 4  # positions whose loads a crew has in flight
+_AT_ONCE = 3  # positions whose loads a crew has in flight; a fourth spills on sm_80
 _RESIDENT = 2
 _MOST_SPLITS = 16
 _LEAST_SPLIT = 256  # positions

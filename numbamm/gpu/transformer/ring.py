@@ -80,7 +80,7 @@ def pitch_of(size: Value) -> Value:
     return size + (RUN - 1) & -RUN
 
 
-@kernel({(FLOAT16,): "STG.E.128", (np.dtype(np.int8),): "STG.E.64"})
+@kernel({(FLOAT16,): "STG.E.128", (np.dtype(np.int8),): "SHFL"})
 def _append(dtype: np.dtype[Any]) -> Program:
     """A warp takes one head. If that isn't finite, int8 gets a scale that isn't either."""
 
