@@ -35,14 +35,14 @@ class Memory:
         """Itself if it is there already, and otherwise a copy on that GPU or on the host."""
         if context is self.context:
             return self
-        arrays = self.residual, self.velocity
+        arrays: tuple[Any, ...] = self.residual, self.velocity
         if self.context is not None:
             with self.context:
                 arrays = tuple(None if a is None else self.context.read(a) for a in arrays)
         if context is not None:
             with context:
                 arrays = tuple(None if a is None else context.tensor(a) for a in arrays)
-        return Memory(self.shape, self.steps, *arrays, context)
+        return Memory(self.shape, self.steps, arrays[0], arrays[1], context)
 
     def __reduce__(self) -> tuple[Any, ...]:
         host = self.on(None)
@@ -90,7 +90,7 @@ def _memory(state: Mapping[str, Any], name: str, fields: tuple[str, ...]) -> Mem
     arrays = {field: _floats(state, f"{field}/{name}", shape) for field in fields}
     if len({array.dtype for array in arrays.values()}) > 1:
         raise FormatError(f"{_CALL}: the residual and velocity of {name!r} differ in dtype")
-    return Memory(shape, steps[0], *arrays.values())
+    return Memory(shape, steps[0], arrays.get("residual"), arrays.get("velocity"))
 
 
 def _integers(state: Mapping[str, Any], key: str) -> list[int]:

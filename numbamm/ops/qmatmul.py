@@ -59,9 +59,9 @@ def qmatmul(
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"qmatmul: q must be a QuantizedArray, got {type(q).__name__}")
     # A model repeats its products, and the checks below take longer than a small one does.
-    plain = out is bias is scale is None and exact is False and type(x) is np.ndarray
-    last = q._last_product
-    if plain and last and not blocks and last[0] == (x.shape, x.strides, x.dtype):
+    plain = out is bias is scale is None and exact is False
+    last = q._last_product if plain and not blocks else None
+    if last and type(x) is np.ndarray and last[0] == (x.shape, x.strides, x.dtype):
         return last[1](x)
     context = find_context("qmatmul", x, out, bias, resident=q)
     rows = float_operand("qmatmul", "x", x)

@@ -70,7 +70,7 @@ def _keep_nucleus(keys: _Words, weights: Floats, count: int, needed: float) -> f
             mass += weights[i]
         elif keys[i] <= low:
             weights[i] = 0
-    return mass
+    return mass  # type: ignore[no-any-return]
 
 
 @kernel
