@@ -24,7 +24,10 @@ from .simd.memory import ADDRESS, Pointer
 from .target import CPU_FEATURES, CPU_NAME, TRIPLE, target_machine
 
 _SYMBOL = "numbamm_entry"
-_cache = Cache("cpu", ".o", (TRIPLE, CPU_NAME, CPU_FEATURES, isa.name))
+# LLVM's own names, and the call that it makes of a loop that fills an array on macOS.
+_ALWAYS_THERE = "llvm.", "memset_pattern16"
+# Kernels read Python objects, whose header is larger in a free-threaded build.
+_cache = Cache("cpu", ".o", (TRIPLE, CPU_NAME, CPU_FEATURES, isa.name, object.__basicsize__))
 _log = logging.getLogger("numbamm")
 _engines: dict[str, llvm.ExecutionEngine] = {}  # never dropped: workers may be inside their code
 
@@ -112,7 +115,8 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 
 def _refuse_outside_needs(module: llvm.ModuleRef) -> None:
-    called = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
+    declared = [function.name for function in module.functions if function.is_declaration]
+    called = [name for name in declared if not name.startswith(_ALWAYS_THERE)]
     if called:
         raise RuntimeError(f"a kernel must not allocate, raise or call a library: {called}")
 

@@ -7,8 +7,10 @@ import collections
 import json
 import platform
 
+import llvmlite.binding as llvm
 import pytest
 
+from numbamm.cpu import compiler
 from numbamm.cpu.simd import isa
 from tests.processes import run_python
 
@@ -76,6 +78,17 @@ def test_the_real_target_gets_its_instructions(name, triple, cpu, features, dot,
     assert all(counts[instruction] for instruction in others.split())
     if name == "avx512":
         assert all("zmm" in line for line in lines if dot in line)
+
+
+def test_a_loop_that_fills_an_array_compiles_for_macos(monkeypatch):
+    def fill(words, count, _scratch):
+        for index in range(count):
+            words[index] = 7
+
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple("arm64-apple-darwin24.0.0")
+    monkeypatch.setattr(compiler, "target_machine", target.create_target_machine)
+    assert "_numbamm_entry:" in compiler.assembly(compiler.Entry("fill", fill))
 
 
 def test_the_variable_forces_a_path_and_show_config_names_it():
