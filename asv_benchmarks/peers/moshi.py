@@ -68,10 +68,13 @@ def _step_rows(name: str) -> Iterator[list[str]]:
     for cache, dtype in ("nearly empty", "float16"), ("full", "float16"), ("full, int8", "int8"):
         full = cache.startswith("full")
         step = conversation(lm, full, cache_dtype=dtype)
-        times = race({"step": step, **readers}, rounds=7)
-        seconds, positions = times.pop("step"), CONFIGS[name]["context"] * full
-        rate = read_bytes / min(times.values())
-        size = step_bytes(name, _FORMAT, positions, np.dtype(dtype).itemsize)
+        size = step_bytes(name, _FORMAT, CONFIGS[name]["context"] * full, np.dtype(dtype).itemsize)
+        # Readers take as long as a step, or they alone would catch a shared host's quiet moments.
+        laps = range(round(size / read_bytes))
+        long = {key: lambda r=read, n=laps: [r() for _ in n] for key, read in readers.items()}
+        times = race({"step": step, **long}, rounds=7)
+        seconds = times.pop("step")
+        rate = len(laps) * read_bytes / min(times.values())
         figures = f"{1e3 * seconds:.1f}", f"{size / 1e9:.2f}", f"{rate / 1e9:.1f}"
         yield [name, cache, *figures, f"{seconds * rate / size:.2f}", f"{_python_share(step):.1%}"]
         del step
