@@ -121,7 +121,7 @@ def rope(
     base = real_number("rope", "base", base)
     if not 1 <= base < math.inf:
         raise ValueError(f"rope: base must be finite and at least 1, got {base}")
-    if not isinstance(interleaved, bool | np.bool_):
+    if not isinstance(interleaved, (bool, np.bool_)):
         raise TypeError(
             f"rope: interleaved must be True or False, got {type(interleaved).__name__}"
         )
@@ -137,6 +137,8 @@ def rope(
 
 def as_rows(call: str, name: str, x: ArrayLike, *axes: str) -> Array:
     """An array, where it lies, that ends in these axes and fits float32."""
+    if type(x) is np.ndarray and x.dtype is _FLOAT32 and x.ndim >= len(axes):
+        return x
     array = float_operand(call, name, x)
     if array.dtype.itemsize == 8:
         raise TypeError(

@@ -172,7 +172,7 @@ def attention(
     factor = max(size, 1) ** -0.5 if scale is None else real_number("attention", "scale", scale)
     if not 1e-30 <= factor <= 1e30:
         raise ValueError(f"attention: scale must be from 1e-30 to 1e30, got {factor}")
-    if not isinstance(cache, KVCache | None):
+    if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"attention: cache must be a KVCache or None, got {type(cache).__name__}")
     context = find_context("attention", q, k, v, resident=cache)
     if context and cache is not None:
@@ -206,9 +206,9 @@ def attention(
             part = np.s_[..., first : first + _CHUNK, :, :]
             out[part] = attention(queries[part], keys[part], values[part], cache, scale=factor)
     elif tokens:
-        ring.append(keys, values, shared * size, tokens, cache._position)
-        attend(queries, heads * size, tokens, ring, cache._position, factor, out)
-        cache._position[0] += tokens
+        widths = heads * size, shared * size
+        attend(ring, cache._position, queries, keys, values, widths, factor, out)
+        cache._position[0] = cache.position + tokens
     return narrowed(out, dtype)
 
 

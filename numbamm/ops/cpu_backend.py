@@ -90,5 +90,7 @@ class CpuBackend:
         values = keys + ring.heads * size
         if rotation is not None:
             rows.rotate(qkv, width, values // size, rotation[:tokens], interleaved, qkv)
-        ring.append(qkv[:, keys:], qkv[:, values:], width, tokens, position)
-        attend(qkv, width, tokens, ring, position, size**-0.5, out)
+        heads = out.reshape(ring.batch, tokens, -1, size)
+        attend(
+            ring, position, qkv, qkv[:, keys:], qkv[:, values:], (width, width), size**-0.5, heads
+        )

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numbamm as nmm
+from numbamm.ops import placement
 from numbamm.ops.backend import backend_for
 from numbamm.ops.rotation import rotation
 from tests.nn import reference
@@ -59,6 +61,14 @@ def test_threads_record_and_replay_side_by_side():
     with ThreadPoolExecutor(4) as threads:
         for result in threads.map(total, range(4)):
             assert_array_equal(result, total(0))
+
+
+def test_an_open_gpu_block_does_not_take_the_products(rng, monkeypatch):
+    step, x, out, dense = chain(rng)
+    monkeypatch.setitem(placement.blocks, threading.get_ident(), opened := [object()])
+    backend.record(step)()
+    assert_allclose(out, 2 * x @ dense.T, atol=1.5)
+    assert placement.blocks[threading.get_ident()] is opened
 
 
 def test_a_failed_recording_leaves_kernels_running():

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from .. import pool
-from ..kernel import Task, kernel
+from ..kernel import Task, kernel, launch
 from ..simd import (
     Floats,
     Int64s,
@@ -27,34 +27,56 @@ from ..simd import (
     tile,
     where,
 )
-from .ring import BLOCK, Ring
-from .rows import Rows
+from .ring import BLOCK, Ring, append
+from .rows import Rows, share_rows
 from .vectors import LANES, exp, spans
 
 _STREAMS = 4  # a core reads memory fastest from several far-apart places
 _FETCH_AHEAD = 1024  # bytes
 _SUMS = isa.registers * 3 // 4
 _MOST_QUERIES = 3
+_WRITE_COST = 4  # of an element, since a key is written one element at a time
 _TASK_PRODUCTS = 1 << 15
 
 
 def attend(
-    queries: Rows, width: int, tokens: int, ring: Ring, position: Any, scale: float, out: Rows
+    ring: Ring,
+    position: Any,
+    queries: Rows,
+    keys: Rows,
+    values: Rows,
+    widths: tuple[int, int],
+    scale: float,
+    out: Rows,
 ) -> None:
-    """The queries begin each row, and rows are `width` apart. The ring holds their tokens."""
-    group = out.size // (ring.batch * tokens * ring.heads * ring.head_size)
-    shape = tokens, ring.heads, group, ring.head_size, ring.length
-    attender, tasks, sizes = _plan(ring.dtype, ring.batch, shape, pool.thread_count())
-    attender.run(tasks, queries, position, *ring.arrays, out, scale, width, ring.slots, *sizes)
+    """Append keys and values, and attend. `out` has shape (..., tokens, heads, head size).
+
+    Heads begin each row. `widths` are the steps between rows of queries, and of the other two.
+    """
+    jobs = _plan(ring.layout, out.shape, widths, scale, pool.thread_count())
+    launch(*jobs, (keys, values, queries, out, position, *ring.arrays))
 
 
 @functools.lru_cache(256)
-def _plan(dtype: np.dtype[Any], batch: int, shape: tuple[int, ...], threads: int) -> Any:
-    tokens, heads, group, size, length = shape
+def _plan(
+    layout: tuple[Any, ...],
+    shape: tuple[int, ...],
+    widths: tuple[int, int],
+    scale: float,
+    threads: int,
+) -> tuple[bytes, bool]:
+    dtype, batch, heads, size, length, slots = layout
+    tokens, group = shape[-3], shape[-2] // heads
+    writers, each = share_rows(batch * heads, _WRITE_COST * tokens * size)
+    sizes = widths[1], tokens, heads, size, slots, batch * heads, each
+    writing = append(dtype).job(writers, *sizes, followed=True)
+
     together = max(n for n in range(1, _MOST_QUERIES + 1) if group % n == 0)
     tiles = batch * heads * group // together * tokens
     step = max(1, _TASK_PRODUCTS // (together * size * length), tiles // (16 * threads))
-    return _attend(dtype, together), -(-tiles // step), (*shape, tiles, step)
+    tasks, numbers = -(-tiles // step), (widths[0], slots, tokens, heads, group, size, length)
+    reading = _attend(dtype, together).job(tasks, scale, *numbers, tiles, step)
+    return writing + reading, max(writers, tasks) > 1
 
 
 class _Window(NamedTuple):
@@ -170,12 +192,14 @@ def _attend(dtype: np.dtype[Any], together: int) -> Task:
     def task(
         index: int,
         scratch: Floats,
+        _new_keys: Floats,
+        _new_values: Floats,
         queries: Floats,
+        out: Floats,
         position: Int64s,
         keys: Annotated[Pointer, dtype],
         values: Annotated[Pointer, dtype],
         scales: Floats,
-        out: Floats,
         scale: float,
         width: int,
         slots: int,

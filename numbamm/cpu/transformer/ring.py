@@ -25,14 +25,12 @@ from ..simd import (
     tile,
     where,
 )
-from .rows import Rows, share_rows
 from .vectors import LANES, spans
 
 BLOCK = 16
 MAX_LENGTH = 1 << 18  # a task's scores must fit its scratch
 MAX_HEAD_SIZE = 1 << 12
 _LINE = 64
-_WRITE_COST = 4  # of an element, since a key is written one element at a time
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -52,18 +50,12 @@ class Ring:
         self.dtype = dtype
         blocks = -(-(length + tokens - 1) // BLOCK)
         self.slots = blocks * BLOCK
+        self.layout = dtype, batch, heads, head_size, length, self.slots
         self.arrays = (
             aligned_zeros((batch, heads, blocks, head_size, BLOCK), dtype),
             aligned_zeros((batch, heads, self.slots, -(-head_size // LANES) * LANES), dtype),
             aligned_zeros((batch, heads, 2, self.slots if dtype == np.int8 else 0), np.float32),
         )
-
-    def append(self, keys: Rows, values: Rows, width: int, tokens: int, position: Any) -> None:
-        """Store the heads that begin each row of `keys` and `values`; rows are `width` apart."""
-        heads = self.batch * self.heads
-        tasks, step = share_rows(heads, _WRITE_COST * tokens * self.head_size)
-        sizes = width, tokens, self.heads, self.head_size, self.slots, heads, step
-        _append(self.dtype).run(tasks, keys, values, position, *self.arrays, *sizes)
 
 
 @tile
@@ -96,12 +88,14 @@ def _scatter(key: Pointer, out: Pointer, size: Value) -> None:
 
 
 @kernel
-def _append(dtype: np.dtype[Any]) -> Task:
+def append(dtype: np.dtype[Any]) -> Task:
     def task(
         index: int,
         key: Annotated[Pointer, dtype],
         new_keys: Floats,
         new_values: Floats,
+        _queries: Floats,
+        _out: Floats,
         position: Int64s,
         keys: Annotated[Pointer, dtype],
         values: Annotated[Pointer, dtype],

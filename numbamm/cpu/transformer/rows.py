@@ -1,12 +1,13 @@
 """Norms, gating, sums and rotations of contiguous float32 rows."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernel import Task, kernel
+from ..kernel import Kernel, Task, kernel, launch
 from ..simd import (
     Bytes,
     Floats,
@@ -36,17 +37,11 @@ def share_rows(rows: int, width: int) -> tuple[int, int]:
 
 def normalise(x: Rows, weight: Rows, bias: Rows | None, eps: float, out: Rows) -> None:
     """RMSNorm or, with a bias, LayerNorm."""
-    width = weight.size
-    rows = x.size // width
-    tasks, step = share_rows(rows, width)
-    _normalise().run(tasks, x, weight, bias, out, eps, rows, width, step)
+    launch(*_job(_normalise, x.size, weight.size, eps), (x, weight, bias, out))
 
 
 def gate(x: Rows, out: Rows) -> None:
-    width = out.shape[-1]
-    rows = out.size // width
-    tasks, step = share_rows(rows, width)
-    _gate().run(tasks, x, out, rows, width, step)
+    launch(*_job(_gate, out.size, out.shape[-1]), (x, out))
 
 
 def add(x: Rows, out: Rows) -> None:
@@ -56,9 +51,13 @@ def add(x: Rows, out: Rows) -> None:
 def rotate(x: Rows, width: int, heads: int, rotation: Rows, interleaved: bool, out: Rows) -> None:
     """Turn the first heads of each row, in place or not. Tokens repeat for each sequence."""
     tokens, _, size = rotation.shape
-    rows = x.size // width
-    tasks, step = share_rows(rows, width)
-    _rotate().run(tasks, x, rotation, out, interleaved, rows, tokens, width, heads, size, step)
+    launch(*_job(_rotate, x.size, width, interleaved, tokens, heads, size), (x, rotation, out))
+
+
+@functools.lru_cache(256)
+def _job(make: Callable[[], Kernel], size: int, width: int, *numbers: float) -> tuple[bytes, bool]:
+    tasks, step = share_rows(size // width, width)
+    return make().job(tasks, *numbers, size // width, width, step), tasks > 1
 
 
 def _mean(x: Pointer, width: Value, term: Callable[[Value], Value]) -> Value:
@@ -167,11 +166,11 @@ def _rotate() -> Task:
         rotation: Floats,
         out: Floats,
         interleaved: int,
-        rows: int,
         tokens: int,
-        width: int,
         heads: int,
         size: int,
+        rows: int,
+        width: int,
         step: int,
     ) -> None:
         for row in range(index * step, min((index + 1) * step, rows)):
