@@ -11,6 +11,7 @@ from ..codegen import cache as compile_cache
 from ..formats.table import find_layout
 from ..io.files import quoted
 from ..ops.backend import Backend, backend_for
+from ..ops.gpu import Gpu
 from ..ops.routing import as_indices
 from .opening import open_model
 from .stored import StoredModel
@@ -43,7 +44,7 @@ class MoshiLm:
         cls,
         folder_file_or_hub_id: str | os.PathLike[str],
         quantize: str | None = None,
-        gpu: Any = None,
+        gpu: Gpu | None = None,
         *,
         exact: bool = False,
         cache: bool | str | os.PathLike[str] = True,

@@ -14,6 +14,7 @@ from tests.mimi.cases import FIXTURES as CODECS
 from tests.moshi.cases import converse
 from tests.moshi.test_loading import copy
 from tests.moshi.tokenizers import tokenizer
+from tests.processes import ROOT
 
 CODEC = CODECS / "transformers"  # 4 codebooks of 32, and 1200 frames a second
 FRAME = 20
@@ -119,3 +120,13 @@ def test_a_failure_is_one_line(tmp_path, speech, capfd, spoil, arguments, messag
         (tmp_path / spoil).write_bytes(b"")
     assert run(tmp_path, *arguments) == 1
     assert re.fullmatch(f"numbamm moshi: .*{message}.*\n", capfd.readouterr().err)
+
+
+def test_the_manuals_conversation_runs_on_small_models(tmp_path, capsys):
+    """Its block isn't marked as Python, or the docs' own test would download 15 GB."""
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/moshi.md").read_text("utf-8"), re.DOTALL)
+    code = code.replace('"kyutai/moshiko-pytorch-bf16", quantize="q4_k"', "folder")
+    names = {"folder": model(tmp_path, "moshi"), "codec": CODEC}
+    exec(code.replace('"kyutai/mimi"', "codec"), names)
+    assert len(names["reply"]) == 24000 // FRAME - 1
+    assert capsys.readouterr().out == names["lm"].decode_text(names["state"].text_tokens())

@@ -163,14 +163,17 @@ def test_bad_arguments_are_named(call, error, message):
         call()
 
 
-def test_a_generic_processor_gets_the_same_answers():
+@pytest.mark.parametrize(("isa", "width"), [("portable", 16), ("avx512-emulated", 64)])
+def test_other_vector_widths_get_the_same_answers(isa, width):
     code = """
         from numbamm.cpu.simd import isa
+        from tests.moshi.test_sampling import test_a_seed_repeats_and_minus_infinity_is_never_drawn
         from tests.nn.test_decoder import *
 
         test_rms_norm_and_swiglu_follow_their_definitions((70, 1001))
         test_rope_is_a_complex_rotation_at_any_position(22, 5, True)
         test_a_narrow_cache_loses_only_its_rounding(np.float16, lambda threads: None)
-        print(isa.name)
+        test_a_seed_repeats_and_minus_infinity_is_never_drawn(np.random.default_rng(0))
+        print(isa.vector_bytes)
     """
-    assert run_python(code, NUMBA_CPU_NAME="generic") == "portable\n"
+    assert run_python(code, NUMBAMM_ISA=isa) == f"{width}\n"

@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..._errors import GpuUnavailableError
 from . import codec
 from . import run as run_model
 
@@ -21,5 +22,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     try:
         _COMMANDS[arguments.moshi_command].run(arguments)
-    except ImportError as error:  # the extra is missing, and the message says what to install
+    except (ImportError, GpuUnavailableError) as error:  # the message says what to install
         raise OSError(str(error)) from error

@@ -17,6 +17,7 @@ from ...moshi.audio import AudioReader, check_output, writing_audio
 from ...moshi.mimi.network import MOST_FRAMES
 from ...moshi.opening import find_codec
 from ...moshi.recording import converse, words
+from ...ops.gpu import Gpu
 
 _MOST_SILENCE = 3600
 
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--filename", help="which model of a folder or a repository")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--quantize", metavar="FORMAT", help="such as q4_k; the result is kept for next time")
+    add("--gpu", action="store_true", help="run the language model on the first NVIDIA GPU")
     add("--mimi", help="the codec (default: the model's own, or else kyutai/mimi)")
     add("--silence", type=_seconds, default=0.0, help="seconds to add to IN, for an answer")
     add("--temperature", type=float, help="of text and audio; 0 is greedy (default: the model's)")
@@ -73,7 +75,9 @@ def _load(arguments: argparse.Namespace) -> tuple[MoshiLm, MoshiGenState, Mimi]:
     GenerateConfig(**changes)  # bad options show before the minutes that loading may take
     LogitsProcessor(arguments.temperature or 0, seed=arguments.seed)
     where = {"filename": arguments.filename, "revision": arguments.revision}
-    lm = MoshiLm.load(arguments.model, arguments.quantize, **where)
+    lm = MoshiLm.load(
+        arguments.model, arguments.quantize, Gpu() if arguments.gpu else None, **where
+    )
     model = lm._stored.architecture
     if arguments.output is not None and not model.slices:
         raise ValueError("this model only transcribes: leave OUT out, and redirect the text")
