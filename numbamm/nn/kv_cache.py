@@ -102,6 +102,8 @@ class KVCache:
         if context := self._device_id is not None and find_context("KVCache", resident=self):
             on_gpu.copy_ring(context, self._ring_on(context), copy._ring_on(context))
         else:
+            assert isinstance(ring, Ring)
+            assert isinstance(copy._ring, Ring)
             for new, old in zip(copy._ring.arrays, ring.arrays, strict=True):
                 np.copyto(new, old)
         copy._position[0] = self.position
