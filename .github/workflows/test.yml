@@ -39,3 +39,4 @@ jobs:
       - run: >
           pytest -q -n auto --ignore tests/gpu --ignore tests/ptx --ignore numbamm/gpu
           --ignore tests/compression/test_allreduce.py
+          -k "not gpu.md and not compression.md"

@@ -14,7 +14,7 @@ from numbamm.cli.recipe import _FILE_TYPES
 
 from ..dialects.makers import altered, decode, expected, raw, write
 from ..io.test_importance import write_imatrix
-from ..io.test_save import assert_same
+from ..io.test_save import assert_same, posix
 from ..io.writers import info, raw_gguf, write_gguf
 
 SHAPES = {
@@ -121,6 +121,7 @@ def test_importance(run, weights, rng, tmp_path):
     assert f"count alike:\n  {QUERY}\n" in report
 
 
+@posix
 def test_between_containers_and_over_the_input(run, weights, tmp_path):
     first, _ = run("--format=q8_0", "--bits=8", "--group-size=32", to="m.safetensors")
     assert first.metadata["tokens"] == '["a", "b"]'

@@ -63,6 +63,7 @@ def test_any_strides_byte_order_or_array_like(path, rng):
     assert_holds(tensors, views | {"big": a, "list": np.array([1, 2]), "one": np.array(2.5)})
 
 
+@posix
 def test_saving_over_the_file_that_was_loaded(path, rng):
     q, dense = random_quantized(rng, "q8_0", (300,)), rng.normal(size=9999)
     nmm.save(path, {"q": q, "d": dense}, {"k": "v"})
