@@ -192,7 +192,7 @@ def _beside_bitsandbytes() -> Iterator[list[str]]:
         }
         calls["rounded"] = _products(x, weights)
         calls["exact"] = _products(x, weights, exact=True)
-        calls["exact"]()  # compiles, which two rounds are too few to hide
+        calls["rounded"](), calls["exact"]()  # two rounds are too few to hide compiling
         with torch.inference_mode():
             times = race(calls, rounds=2, seconds=0.05)
         mine = [times.pop(key) / len(weights) for key in ("rounded", "exact")]
