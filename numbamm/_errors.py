@@ -18,6 +18,17 @@ class FormatError(ValueError):
 
 
 class GpuUnavailableError(RuntimeError):
-    """There is no GPU that numbamm can use, or a package that it needs for one is missing."""
+    """There is no GPU that numbamm can use, or a package that it needs for one is missing.
+
+    Examples
+    --------
+    >>> import contextlib, numbamm as nmm
+    >>> try:
+    ...     device = nmm.Gpu()
+    ... except nmm.GpuUnavailableError:
+    ...     device = contextlib.nullcontext()  # so calls stay on the CPU
+    >>> isinstance(device, nmm.Gpu) == nmm.gpu_available()
+    True
+    """
 
     __module__ = "numbamm"

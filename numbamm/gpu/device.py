@@ -33,6 +33,8 @@ def import_cupy() -> Any:
         raise GpuUnavailableError(
             f"the GPU needs CuPy and numba-cuda: {_INSTALL} ({cause})"
         ) from None
+    except OSError as error:  # it makes a folder in the user's home when it is imported
+        raise GpuUnavailableError(f"CuPy can't start ({error}): set CUPY_CACHE_DIR") from None
 
 
 def is_device_array(value: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..cpu.pool import thread_count
 from ..cpu.qmatmul.exact import multiply_exact
 from ..cpu.qmatmul.rounded import RoundedProduct
 from ..formats.panels import PANEL_ROWS
@@ -61,7 +62,7 @@ def qmatmul(
     # A model repeats its products, and the checks below take longer than a small one does.
     plain = out is bias is scale is None and exact is False
     last = q._last_product if plain and not blocks else None
-    if last and type(x) is np.ndarray and last[0] == (x.shape, x.strides, x.dtype):
+    if last and type(x) is np.ndarray and last[0] == (x.shape, x.strides, x.dtype, thread_count()):
         return last[1](x)
     context = find_context("qmatmul", x, out, bias, resident=q)
     rows = float_operand("qmatmul", "x", x)
@@ -101,7 +102,7 @@ def qmatmul(
             product = RoundedProduct(weights, dtype, x.shape, factor)
             product.fill(x, padded_bias, result)
             if plain and q._storage.order is None:
-                q._last_product = (x.shape, x.strides, dtype), product
+                q._last_product = (x.shape, x.strides, dtype, thread_count()), product
     if out is None or out is result:
         return result
     out[...] = result
