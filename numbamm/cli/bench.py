@@ -23,10 +23,9 @@ from ..ops.array import QuantizedArray
 from ..ops.qmatmul import qmatmul
 from ..ops.quantize import quantize
 from ..ops.threads import get_num_threads
-from .shared import add_selectors
+from .shared import DEFAULT_FORMATS, add_selectors
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DEFAULT_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
 _BATCHES = 1, 8, 64
 _MOST_WEIGHTS = 300_000_000  # NumPy's side takes four bytes for each
 _SHORTEST_EXPERT_ROW = 32
@@ -56,12 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         dest="formats",
         metavar="NAME",
-        help=f"a format to time, or 'all'; repeatable (default: {', '.join(_DEFAULT_FORMATS)})",
+        help=f"a format to time, or 'all'; repeatable (default: {', '.join(DEFAULT_FORMATS)})",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    formats = _formats(arguments.formats or _DEFAULT_FORMATS)
+    formats = _formats(arguments.formats or DEFAULT_FORMATS)
     source, matrices = _matrices(arguments)
     weights = sum(matrix.size for matrix in matrices)
     print(f"{source}: {len(matrices)} matrices, {weights / 1e6:.1f} million weights")

@@ -18,8 +18,8 @@ from ..ops.matmul import matmul
 from ..ops.qmatmul import qmatmul
 from ..ops.quantize import quantize
 from ..ops.top_k import top_k
+from .shared import DEFAULT_FORMATS
 
-_USUAL_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
 _DTYPES = "float32", "float16", "bfloat16", "float64"
 
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         action="append",
-        help=f"repeatable; 'all' for every one (default: {', '.join(_USUAL_FORMATS)})",
+        help=f"repeatable; 'all' for every one (default: {', '.join(DEFAULT_FORMATS)})",
     )
     parser.add_argument(
         "--model", action="append", help="take the formats of a file, a folder or a hub id"
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _layouts(names: list[str], models: list[str]) -> Iterator[Layout]:
     if "all" in names:
         names = [*FORMATS]
-    for name in names if names or models else _USUAL_FORMATS:
+    for name in names if names or models else DEFAULT_FORMATS:
         yield find_layout("--format", name)
     for model in models:
         tensors = load(model).values()

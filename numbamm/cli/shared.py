@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
+DEFAULT_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
+
 
 def add_model(parser: argparse.ArgumentParser, metavar: str) -> None:
     parser.add_argument("model", metavar=metavar, help="a file, a folder or a hub id")

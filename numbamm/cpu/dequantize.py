@@ -5,11 +5,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..formats.layout import Layout
-from ..formats.panels import PANEL_ROWS, PanelRows
+from ..formats.panels import PANEL_ROWS, PanelRows, panel_block_bytes
 from .floats import DTYPE_CODES, transpose_floats, write_floats
 from .kernel import Task, kernel
 from .simd import Bytes, Floats, Pointer, loop, tile
-from .strips import LANES, STRIPS, Strip, panel_block_bytes
+from .strips import LANES, STRIPS, Strip
 
 _TASK_WEIGHTS = 1 << 16
 

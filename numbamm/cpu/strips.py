@@ -17,10 +17,6 @@ _STAGED_ORDER = sorted(range(isa.vector_bytes), key=lambda byte: byte % 16 // 8)
 _STAGED_AHEAD = 2  # words of indices, so that no look-up waits for its store
 
 
-def panel_block_bytes(layout: Layout) -> int:
-    return PANEL_ROWS * layout.block_bytes
-
-
 class Strip:
     """One block of each of a strip's rows: the `Block` that a layout's readers take."""
 

@@ -31,6 +31,10 @@ class PanelRows(NamedTuple):
     columns: int
 
 
+def panel_block_bytes(layout: Layout) -> int:
+    return PANEL_ROWS * layout.block_bytes
+
+
 def aligned_bytes(count: int) -> NDArray[np.uint8]:
     """Uninitialised bytes that start on a cache line."""
     raw = np.empty(count + _CACHE_LINE, np.uint8)

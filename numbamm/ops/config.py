@@ -1,6 +1,5 @@
 """What this installation is made of."""
 
-import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -41,7 +40,6 @@ def show_config() -> None:
 def _describe_cache(folder: Path | None) -> str:
     if folder is None:
         return "none: set NUMBAMM_CACHE_DIR"
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+    if not cache.is_writable():
         return f"{folder} (not writable, so new kernels are compiled in each process)"
     return str(folder)

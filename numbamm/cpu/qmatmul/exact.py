@@ -6,13 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...formats.layout import Layout
-from ...formats.panels import PANEL_ROWS, PanelRows
+from ...formats.panels import PANEL_ROWS, PanelRows, panel_block_bytes
 from .. import pool
 from ..dequantize import decode_block
 from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel
 from ..simd import Bytes, Doubles, Pointer, Value, Var, cases, constant, isa, loop, tile
-from ..strips import panel_block_bytes
 from .results import store_results
 
 _CHUNK = 256  # columns summed in x's precision; the chunks' sums are added in float64

@@ -13,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...formats.layout import Layout
-from ...formats.panels import PANEL_ROWS, PanelRows
+from ...formats.panels import PANEL_ROWS, PanelRows, panel_block_bytes
 from .. import pool
 from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel, launch
 from ..simd import Bytes, Doubles, Int64s, Pointer, Value, Var, cases, constant, loop, minimum, tile
-from ..strips import panel_block_bytes
 from .activations import TILE_ROWS, round_rows
 from .operands import expand_block, expanded_block_bytes
 from .results import store_results

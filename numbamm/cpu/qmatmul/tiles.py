@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ...formats.layout import Layout
-from ...formats.panels import PANEL_ROWS
+from ...formats.panels import PANEL_ROWS, panel_block_bytes
 from ..simd import Pointer, Value, constant, isa, loop
-from ..strips import LANES, STRIPS, panel_block_bytes
+from ..strips import LANES, STRIPS
 from .operands import Expanded, Packed
 from .scheme import scheme_for
 

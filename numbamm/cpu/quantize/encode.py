@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...formats.layout import Layout
-from ...formats.panels import PANEL_ROWS
+from ...formats.panels import PANEL_ROWS, panel_block_bytes
 from ..floats import DTYPE_CODES, read_floats, transpose_floats
 from ..kernel import Task, kernel
 from ..simd import Bytes, Floats, Int64s, Pointer, Value, Var, constant, inlined, loop, tile
-from ..strips import LANES, STRIPS, Strip, panel_block_bytes
+from ..strips import LANES, STRIPS, Strip
 from .block import Draft
 from .families import family_encoder
 from .ggml import Encoder, ggml_encoder

@@ -8,17 +8,13 @@ from numpy.typing import NDArray
 
 from ...formats.blocks import Reader
 from ...formats.layout import Layout
-from ...formats.panels import PANEL_ROWS, offset_in_block
+from ...formats.panels import offset_in_block, panel_block_bytes
 from .. import simt
 from ..simt import Pointer, Value
 
 QUAD = 4  # rows whose words fill one 128-bit load
 _PART = 64  # columns of a quad that a thread has registers for
 _FETCHED = 64  # bytes that one prefetch brings
-
-
-def panel_block_bytes(layout: Layout) -> int:
-    return PANEL_ROWS * layout.block_bytes
 
 
 def block_at(layout: Layout, panels: Pointer, panel: Value, blocks: Value, block: Value) -> Pointer:
