@@ -8,6 +8,7 @@ import pytest
 
 from numbamm.cpu.kernel import kernel
 from numbamm.cpu.simd import Bytes, Pointer, isa, loop, tile
+from numbamm.cpu.simd.matrix_unit import MatrixUnit
 from numbamm.cpu.simd.portable import Portable
 
 both_forms = pytest.mark.parametrize("form", [isa, Portable()], ids=["host", "portable"])
@@ -78,6 +79,34 @@ def test_float32_rounds_to_bfloat16_as_in_ml_dtypes():
         values = around_every_rounding_point(ml_dtypes.bfloat16)
         rounded = apply(lambda vector: vector, values, ml_dtypes.bfloat16)
         assert_same_floats(rounded, values.astype(ml_dtypes.bfloat16))
+
+
+@pytest.mark.parametrize("unit", dict.fromkeys([MatrixUnit, isa.matrix_unit or MatrixUnit]))
+@pytest.mark.parametrize(("kind", "result"), [("int8", np.int32), ("bfloat16", np.float32)])
+def test_the_matrix_unit_multiplies_as_numpy_does(unit, kind, result, rng):
+    @kernel
+    def product(_kind):
+        @tile
+        def multiply(a, b, out) -> None:
+            with unit.configured([(5, 48), (5, 32), (8, 48)]) as registers:
+                registers.zero(0)
+                for half in range(2):
+                    registers.load(1, a + 32 * half, 64)
+                    registers.load(2, b + 8 * 48 * half, 48)
+                    registers.multiply(0, 1, 2, kind)
+                registers.store(0, out, 48)
+
+        def task(_: int, __: Bytes, a: Bytes, b: Bytes, out: Bytes):
+            multiply(a, b, out)
+
+        return task
+
+    per_word = 4 // np.dtype(kind).itemsize
+    a, b = rng.integers(-128, 128, (5, 16 * per_word)), rng.integers(-128, 128, (16 * per_word, 12))
+    by_words = b.reshape(16, per_word, 12).swapaxes(1, 2).astype(kind, "C")
+    out = np.empty((5, 12), result)
+    product(rng.bytes(8).hex()).run(1, a.astype(kind), by_words, out)
+    np.testing.assert_array_equal(out, a @ b)
 
 
 def test_mixed_dtypes_and_python_branches_are_refused():

@@ -14,10 +14,12 @@ from .portable import Portable, Shapes
 if TYPE_CHECKING:
     from .memory import Pointer
 
+_EXTENSIONS = "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"
+
 
 class Avx512(AvxVnni):
     name = "avx512"
-    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    features: tuple[str, ...] = (*Avx2.features, *_EXTENSIONS)
     shapes = Shapes(
         vector_bytes=64, registers=32, quantized_rows=8, dense_rows=12, second_cache=1 << 20
     )

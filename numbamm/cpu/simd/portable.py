@@ -19,6 +19,7 @@ from ...codegen.values import (
     table_address,
     where,
 )
+from .matrix_unit import MatrixUnit
 
 if TYPE_CHECKING:
     from .memory import Pointer
@@ -95,6 +96,8 @@ class Portable:
     features: tuple[str, ...] = ()  # that the processor must have, by LLVM's names
     shapes = Shapes(vector_bytes=16, registers=16, quantized_rows=2)
     spins_per_microsecond = 500  # of a loop around `relax`, roughly
+    matrix_unit: type[MatrixUnit] | None = None
+    by_default = True  # or else only when `NUMBAMM_ISA` names it
 
     @property
     def vector_bytes(self) -> int:
@@ -103,6 +106,9 @@ class Portable:
     @property
     def registers(self) -> int:
         return self.shapes.registers
+
+    def enable(self) -> None:
+        """Ask the system for whatever these instructions need."""
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         """The best way to multiply groups of weights that lie in this part of int8's range."""
