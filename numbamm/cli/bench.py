@@ -71,7 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = {k: rng.standard_normal((max(_BATCHES), k), np.float32) for k in lengths}
     baseline = _times(lambda x, matrix: x @ matrix.T, inputs, matrices)
     table = [_row("float32", 4 * weights, weights, 0.0, baseline, baseline)]
-    with tqdm(total=weights * len(formats), unit=" weights", unit_scale=True, leave=False) as bar:
+    total = weights * len(formats)
+    with tqdm(total=total, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
         for name in formats:
             bar.set_description(name)
             packed = []

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..formats.table import FORMATS
+from ..io.atomic import check_output
 from ..io.checkpoint import Tensor
 from ..io.entries import Entry, entries_of
 from ..io.files import quoted, release_pages
 from ..io.gguf_writer import write_gguf
 from ..io.importance import Importance
 from ..io.loading import load
+from ..io.orientation import transposed_weights
 from ..io.safetensors_writer import write_safetensors
 from ..io.saving import as_text, is_gguf
 from ..ops.quantize import quantize
@@ -62,6 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
     options = {"bits": arguments.bits, "group_size": arguments.group_size}
     recipe = Recipe(arguments.format, arguments.fallback, arguments.override, options, to_gguf)
     model = load(arguments.model, filename=arguments.filename, revision=arguments.revision)
+    importance = [] if arguments.importance is None else [os.path.expanduser(arguments.importance)]
+    check_output(target, [*model._shards, *importance])
     sources = entries_of(model)
     for entry in sources.values():
         if not entry.supported:
@@ -69,10 +73,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     report = Report()
     conversions = _conversions(recipe, sources, report)
+    _mark_transposed(sources, conversions, report)
     if arguments.importance is not None:
         _attach_importance(arguments.importance, conversions, report)
     weights = sum(math.prod(entry.shape) for entry in sources.values())
-    with tqdm(total=weights, unit=" weights", unit_scale=True, leave=False) as bar:
+    with tqdm(total=weights, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
 
         def produce(name: str) -> Tensor:
             release_pages()  # those of the tensor before, which has been written by now
@@ -106,6 +111,7 @@ class _Conversion:
     format: str
     options: dict[str, Any]
     importance: Importance | None = None
+    is_transposed: bool = False  # stored as (K, N), so that its blocks run along the outputs
 
     def entry(self, make: Callable[[], Tensor]) -> Entry:
         return Entry(make, self.format, self.shape, dtype=FLOATS.get(self.format))
@@ -140,6 +146,17 @@ def _conversions(
     return conversions
 
 
+def _mark_transposed(
+    sources: dict[str, Entry], conversions: dict[str, _Conversion], report: Report
+) -> None:
+    """They keep their shape, since the model's code expects it."""
+    transposed = transposed_weights({name: entry.shape for name, entry in sources.items()})
+    for name, step in conversions.items():
+        if name in transposed and step.format in FORMATS:
+            step.is_transposed = True
+            report.note("Stored as (K, N) and left that way, so their product is x @ q", name)
+
+
 def _attach_importance(file: str, conversions: dict[str, _Conversion], report: Report) -> None:
     importance = Importance(Path(os.path.expanduser(file)))
     quantized = [step for step in conversions.values() if step.format in FORMATS]
@@ -147,7 +164,9 @@ def _attach_importance(file: str, conversions: dict[str, _Conversion], report: R
         example = f", such as {quoted(quantized[-1].name)}" if quantized else ""
         raise ValueError(f"--importance: {quoted(file)} names no tensor to be quantized{example}")
     for step in quantized:
-        if step.name in importance:
+        if step.is_transposed:  # a square one would take the vector, along the wrong axis
+            report.note("Their importance is by row, so all columns count alike", step.name)
+        elif step.name in importance:
             importance.for_tensor(step.name, step.shape)  # a bad vector stops us before the work
             step.importance = importance
         else:

@@ -1,6 +1,7 @@
 """The mapping that `load` returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ class Checkpoint(Mapping[str, Tensor]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, shards: Sequence[Path] = ()) -> None:
+        self._shards = [path.absolute() for path in shards]  # none for a model of one file
         self._makers, self._metadata = contents
         self._made: dict[str, Tensor] = {}
 

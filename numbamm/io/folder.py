@@ -12,6 +12,7 @@ class Source(Protocol):
     """Files, named by their relative paths with forward slashes."""
 
     label: str
+    shards: list[Path]  # all that `fetch_shards` has given
 
     def names(self) -> list[str]:
         """The files to choose from."""
@@ -48,6 +49,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.label = printable(root)
+        self.shards: list[Path] = []
 
     def names(self) -> list[str]:
         # Repositories keep each quantization in a subfolder. Going deeper could walk a whole disk.
@@ -70,12 +72,14 @@ class Folder:
         homes = self.root.resolve(), first.resolve().parent
         for name in names:
             target = (self.root / name).resolve()
-            if not any(map(target.is_relative_to, homes)) and not _is_hub_blob(target):
+            if not any(map(target.is_relative_to, homes)) and not is_hub_blob(target):
                 raise refusal(first, f"the shard {quoted(name)} links out of the model's folder")
-        return [self.root / name for name in names]
+        paths = [self.root / name for name in names]
+        self.shards += paths
+        return paths
 
 
-def _is_hub_blob(path: Path) -> bool:
+def is_hub_blob(path: Path) -> bool:
     """The hub cache links each file to `blobs` in its repository, or at the top of the cache."""
     return any(
         folder.name == "blobs"

@@ -36,6 +36,7 @@ class _Repository:
     def __init__(self, api: HfApi, repo_id: str, revision: str | None, names: set[str]) -> None:
         self.label = self._repo_id = repo_id
         self._api, self._revision, self._names = api, revision, names
+        self.shards: list[Path] = []
 
     def names(self) -> list[str]:
         return list(self._names)
@@ -60,7 +61,9 @@ class _Repository:
 
     def fetch_shards(self, listed_by: str, names: Sequence[str]) -> list[Path]:
         require(self, listed_by, names)
-        return [self.fetch(name) for name in names]
+        paths = [self.fetch(name) for name in names]
+        self.shards += paths
+        return paths
 
 
 class _Cached(Folder):

@@ -74,7 +74,8 @@ def load(
     for keyword, value in ("filename", filename), ("revision", revision):
         if not isinstance(value, str | None):
             raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
-    return Checkpoint(read_model(*locate(path_or_hub_id, filename, revision)))
+    source, name = locate(path_or_hub_id, filename, revision)
+    return Checkpoint(read_model(source, name), source.shards)
 
 
 def locate(

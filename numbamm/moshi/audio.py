@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._errors import FormatError
-from ..io.atomic import replacing
+from ..io import atomic
 from ..io.files import printable, quoted
 from ..ops.arguments import as_float_array, integer
 from .mp3 import FRAME_SAMPLES, mp3_parts
@@ -196,7 +196,7 @@ def writing_audio(
         for first in range(0, len(samples), _BLOCK_VALUES):
             file.write(samples[first : first + _BLOCK_VALUES].clip(-1, 1).astype(np.float32))
 
-    with replacing(target) as draft:
+    with atomic.replacing(target) as draft:
         name = _library_path(Path(draft.name))
         try:
             with soundfile.SoundFile(name, "w", rate, 1, encoding, format=container) as file:
@@ -207,16 +207,11 @@ def writing_audio(
         _check_room(draft)
 
 
-def check_output(path: str) -> None:
-    """Raise now what `writing_audio` would raise on opening, and leave everything as it is."""
-
-    class RehearsalError(Exception):
-        pass
-
+def check_output(path: str, *inputs: str) -> None:
+    """Raise now what `writing_audio` would on opening, or if `path` is one of `inputs`."""
     target = _as_path("check_output", path)
     _output_format(target)
-    with contextlib.suppress(RehearsalError), replacing(target):
-        raise RehearsalError
+    atomic.check_output(target, map(os.path.expanduser, inputs))
 
 
 def _output_format(path: Path) -> tuple[str, str]:

@@ -70,3 +70,12 @@ def test_a_missing_extra_says_what_to_install(module, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, module, None)
     assert codec("in.wav", "out.wav") == 1
     assert f"need {module}: pip install 'numbamm[moshi]'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["codec", "run"])
+def test_the_recording_is_never_overwritten(command, tmp_path, capsys):
+    soundfile.write(recording := tmp_path / "only-copy.wav", np.zeros(100), 24000)
+    before = recording.read_bytes()
+    assert main(["moshi", command, str(recording), str(recording), f"--model={tmp_path}"]) == 1
+    assert "would destroy a file of the input" in capsys.readouterr().err
+    assert recording.read_bytes() == before

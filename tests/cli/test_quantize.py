@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -212,6 +213,67 @@ def test_bad_tensors(refused, source, weights, tmp_path):
     refused("'odd' has GGUF type 99", "--format=q4_0")
     nmm.save(tmp_path / "m.safetensors", {"mask": [True]})
     refused("'mask' is bool", "--format=q4_0", source=tmp_path / "m.safetensors")
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("container", ["gguf", "safetensors"])
+@pytest.mark.parametrize("part", [0, 1])
+def test_no_file_of_a_split_input_is_overwritten(tmp_path, capsys, container, part):
+    paths = [tmp_path / f"m-0000{number}-of-00002.{container}" for number in (1, 2)]
+    for number, path in enumerate(paths):
+
+        def prepare(writer, number=number):
+            writer.add_uint16("split.no", number)
+            writer.add_uint16("split.count", 2)
+
+        tensors = {f"w{number}": np.ones((2, 32), "f4")}
+        write_gguf(path, tensors, prepare) if container == "gguf" else nmm.save(path, tensors)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"w0": paths[0].name, "w1": paths[1].name}}))
+    before, model = contents(tmp_path), paths[0] if container == "gguf" else index
+    assert main(["quantize", str(model), str(paths[part]), "--format=q4_0"]) == 1
+    assert "would destroy a file of the input" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_the_importance_file_is_not_overwritten(source, tmp_path, capsys):
+    nmm.save(vectors := tmp_path / "i.safetensors", {DOWN: np.ones(256)})
+    assert main(["quantize", str(source), str(vectors), "--format=q4_0", f"--imatrix={vectors}"])
+    assert "would destroy" in capsys.readouterr().err
+    assert list(nmm.load(vectors)) == [DOWN]
+
+
+@posix
+def test_a_blob_of_the_hubs_cache_is_not_overwritten(source, tmp_path, capsys):
+    repository = tmp_path / "models--a--b"
+    link, blob = repository / "snapshots/0f/m.gguf", repository / "blobs/e3"
+    for path in link, blob:
+        path.parent.mkdir(parents=True)
+    link.symlink_to(source.rename(blob))
+    before = contents(tmp_path)
+    assert main(["quantize", str(link), str(link), "--format=q4_0"]) == 1
+    assert "cache of downloads" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+def test_there_is_no_bar_unless_on_a_terminal(source, tmp_path, capsys):
+    assert main(["quantize", str(source), str(tmp_path / "out.gguf"), "--format=f16"]) == 0
+    assert not capsys.readouterr().err
+
+
+def test_gpt2s_matrices_keep_their_shape_and_are_named(run, tmp_path, rng):
+    shapes = {"h.0.attn.c_attn.weight": (32, 96), "h.0.attn.c_proj.weight": (32, 32)}
+    model = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    nmm.save(tmp_path / "m.safetensors", model | {"wte.weight": np.ones((50, 32), "f4")})
+    np.savez(tmp_path / "i.npz", **{name: rng.random(32) ** 8 for name in shapes})
+    options = "--format=q4_0", "--importance", tmp_path / "i.npz"
+    tensors, report = run(*options, source=tmp_path / "m.safetensors", to="q.safetensors")
+    for name, matrix in model.items():
+        assert_same(tensors[name], nmm.quantize(matrix, "q4_0"))
+    assert "is x @ q:\n  h.0.attn.c_attn.weight\n  h.0.attn.c_proj.weight\n\n" in report
 
 
 def test_file_types_are_ggufs():

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import signal
 import stat
 import subprocess
 import sys
@@ -153,6 +154,70 @@ class TestReplacing:
         nmm.save(link, {"w": np.ones(1)})
         assert link.is_symlink()
         assert (list(nmm.load(path)), stat.S_IMODE(path.stat().st_mode)) == (["w"], 0o640)
+
+    @pytest.mark.slow
+    def test_a_signal_leaves_no_draft(self, tmp_path):
+        code = """if True:
+            import os, pathlib, signal, sys
+            from numbamm.io.atomic import replacing
+
+            def die(number):
+                with replacing(pathlib.Path(sys.argv[1])):
+                    if not os.fork():  # a worker's end is not its parent's
+                        signal.raise_signal(number)
+                    os.wait()
+                    print(len(os.listdir(os.path.dirname(sys.argv[1]))), flush=True)
+                    signal.raise_signal(number)
+
+            for number in signal.SIGTERM, signal.SIGHUP:
+                signal.signal(number, signal.SIG_DFL)
+                if not os.fork():
+                    die(number)
+                print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        """
+        (path := tmp_path / "m.gguf").write_bytes(b"old")
+        output = subprocess.check_output([sys.executable, "-c", code, path])
+        assert [*map(int, output.split())] == [2, -signal.SIGTERM, 2, -signal.SIGHUP]
+        assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+    def test_signal_handlers_are_as_before(self, path):
+        for handler in signal.SIG_IGN, signal.SIG_DFL:
+            before = signal.signal(signal.SIGTERM, handler)
+            nmm.save(path, {})
+            assert signal.signal(signal.SIGTERM, before) == handler
+
+    def test_the_owner_is_kept(self, path):
+        if os.geteuid():
+            pytest.skip("only root can give a file away")
+        path.touch(0o640)
+        os.chown(path, 1234, 5678)
+        nmm.save(path, {})
+        status = path.stat()
+        assert (status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)) == (1234, 5678, 0o640)
+
+    def test_macos_is_asked_to_flush_the_drive(self, path, monkeypatch):
+        requests = []
+        monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+        monkeypatch.setattr("fcntl.fcntl", lambda _, code: requests.append((code, path.exists())))
+        nmm.save(path, {})
+        assert requests == [(51, False), (51, True)]  # the file, and after the rename its folder
+
+    @pytest.mark.parametrize(
+        "stored",
+        [
+            "models--a--b/blobs/e3",
+            "models--a--b/snapshots/0f/copy.gguf",  # where the cache can't make links
+            "ollama/blobs/sha256-" + 16 * "c0de",
+        ],
+    )
+    def test_a_cached_download_is_not_replaced(self, path, tmp_path, stored):
+        (tmp_path / "models--a--b/snapshots").mkdir(parents=True)
+        (blob := tmp_path / stored).parent.mkdir(parents=True)
+        blob.write_bytes(b"old")
+        path.symlink_to(blob)
+        with pytest.raises(ValueError, match="cache of downloads"):
+            nmm.save(path, {})
+        assert path.read_bytes() == b"old"
 
     def test_a_pipe_is_not_replaced(self, path):
         os.mkfifo(path)

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
-        check_output(arguments.output)  # what is wrong with the files shows before any download
+        check_output(arguments.output, arguments.input)  # before any download
     with AudioReader(arguments.input) as audio, contextlib.ExitStack() as stack:
         lm, state, mimi = _load(arguments)
         model, config = lm._stored.architecture, state.config()
