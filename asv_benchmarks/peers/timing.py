@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from numbamm import QuantizedArray, get_num_threads, qmatmul
@@ -74,6 +75,7 @@ def _read(streams: int) -> Task:
                     partial.value += (words + stream * length + line + lane).load(lanes)
         return sum((lane_sum(partial.value) for partial in sums), constant(0, np.int64))
 
+    @njit
     def task(index: int, scratch: Int64s, words: Int64s, length: int) -> None:
         scratch[0] = total(words + index * streams * length, length)
 

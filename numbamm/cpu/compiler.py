@@ -3,23 +3,24 @@
 Every entry point is the C function `void entry(int64 *words, intp index, intp scratch_address)`.
 """
 
+import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
 
+from .._interrupts import uninterrupted
 from ..codegen.cache import Cache
 from ..codegen.values import Value, emitting_into, ir_type
 from .simd import isa
 from .simd.bridge import numba_type_of
-from .simd.lowering import lower
+from .simd.lowering import global_compiler_lock, lower
 from .simd.memory import ADDRESS, Pointer
 from .target import CPU_FEATURES, CPU_NAME, TRIPLE, target_machine
 
@@ -47,8 +48,15 @@ class Entry(NamedTuple):
     arguments: Callable[..., tuple[Pointer | Value, ...]] = lambda *given: given
 
 
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """One thread at a time, and no Ctrl-C, which would leave Numba's tables half filled."""
+    with uninterrupted(), global_compiler_lock:
+        yield
+
+
 def entry_address(entry: Entry) -> int:
-    with global_compiler_lock:
+    with compiling():
         if entry.name not in _engines:
             _engines[entry.name] = _load(_cache.read(entry.name) or _compile(entry))
         return int(_engines[entry.name].get_function_address(_SYMBOL))
@@ -56,7 +64,7 @@ def entry_address(entry: Entry) -> int:
 
 def assembly(entry: Entry) -> str:
     """The assembly of an entry point, for tuning and for tests."""
-    with global_compiler_lock:
+    with compiling():
         machine = target_machine()
         return str(machine.emit_assembly(_standalone_module(entry, machine)))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from numba import njit
 from numpy.typing import NDArray
 
 from ..formats.layout import Layout
@@ -41,6 +42,7 @@ def _dequantize(layout: Layout) -> Task:
     def decode(block: Pointer, out: Pointer) -> None:
         decode_block(layout, block, out)
 
+    @njit
     def task(
         index: int,
         by_column: Floats,

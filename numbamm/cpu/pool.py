@@ -7,10 +7,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._interrupts import uninterrupted
 from ..formats.panels import aligned_bytes
 from . import scheduler
 from .compiler import Entry, entry_address
@@ -18,6 +20,7 @@ from .cores import usable_cores
 
 MAX_THREADS = 1024
 SCRATCH_BYTES = 4 << 20
+WORK_BYTES = 2 << 20  # each calling thread keeps this much for plans' workspaces
 _HUGE_PAGE = 2 << 20
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_void_p)
@@ -29,26 +32,19 @@ _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 
 
-def _compiled(function: Callable[..., None]) -> int:
+def compiled(function: Callable[..., None]) -> int:
     return entry_address(Entry(f"scheduler.{function.__name__}", function))
 
 
 @functools.cache
 def launcher() -> Callable[[bytes, tuple[object, ...]], None]:
     """What runs a packed job. The workers' code loads with it, so no later call compiles any."""
-    _compiled(scheduler.serve)
-    _compiled(scheduler.stop)
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)(_compiled(scheduler.launch))
+    compiled(scheduler.serve)
+    compiled(scheduler.stop)
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object)(compiled(scheduler.launch))
 
 
-@functools.cache
-def replayer() -> Callable[[int, tuple[object, ...], int], None]:
-    """What runs a table of jobs."""
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_ssize_t)
-    return signature(_compiled(scheduler.replay))
-
-
-def _new_scratch() -> NDArray[np.uint8]:
+def new_scratch() -> NDArray[np.uint8]:
     """NumPy asks for huge pages at this size. In one, a packed block fills a cache evenly."""
     raw = np.empty(SCRATCH_BYTES + _HUGE_PAGE, np.uint8)
     return raw[-raw.ctypes.data % _HUGE_PAGE :][:SCRATCH_BYTES]
@@ -63,8 +59,8 @@ class _Pool:
         words[scheduler.ACQUIRE] = _address(_acquire_lock)
         words[scheduler.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
         words[scheduler.YIELD] = _address(_yield_function())
-        self._serve = _ENTRY_POINT(_compiled(scheduler.serve))
-        self._stop = _ENTRY_POINT(_compiled(scheduler.stop))
+        self._serve = _ENTRY_POINT(compiled(scheduler.serve))
+        self._stop = _ENTRY_POINT(compiled(scheduler.stop))
         self._threads: list[threading.Thread] = []
         for worker in range(workers):
             words[scheduler.FIRST_WORKER + scheduler.LINE * worker + scheduler.LOCK] = lock = (
@@ -81,7 +77,7 @@ class _Pool:
             self._threads.append(thread)
 
     def _work(self, worker: int) -> None:
-        scratch = _new_scratch()
+        scratch = new_scratch()
         self._serve(self.words.ctypes.data, worker, scratch.ctypes.data)
 
     def stop(self) -> None:
@@ -92,8 +88,9 @@ class _Pool:
 
 class _Caller(threading.local):
     def __init__(self) -> None:
-        self.scratch = _new_scratch()
-        self.recording: list[tuple[bytes, tuple[object, ...]]] | None = None  # see `Program`
+        self.scratch = new_scratch()
+        self.work = aligned_bytes(WORK_BYTES)
+        self.recording: list[Any] | None = None
 
 
 caller = _Caller()
@@ -111,7 +108,7 @@ def thread_count() -> int:
 
 def set_thread_count(count: int) -> None:
     global _thread_count
-    with _changing:
+    with uninterrupted(), _changing:
         if count != _thread_count:
             _stop_workers()
         _thread_count = count
@@ -124,7 +121,7 @@ def pool_words() -> NDArray[np.int64] | None:
     if pool is None:
         if thread_count() == 1:
             return None
-        with _changing:
+        with uninterrupted(), _changing:
             pool = _pool = _pool or _Pool(thread_count() - 1)
     return pool.words
 

@@ -5,17 +5,16 @@ stopped or missing worker costs speed and never blocks it.
 """
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numba import njit
 
 from .simd import (
     Int64s,
     Pointer,
     Value,
-    Var,
     address_of,
     constant,
-    inlined,
     isa,
+    loop,
     pointer_at,
     stack,
     tile,
@@ -23,10 +22,14 @@ from .simd import (
 )
 from .simd.system import atomic_add, atomic_load, atomic_swap, call_address, relax
 
-# A job is two addresses: of its words, and of a Python tuple that holds its arrays.
-WORDS, OBJECTS = range(2)
-ENTRY, TASKS, NEXT, FIRST_NUMBER = range(4)  # the words; NEXT leads to a later job's, unless 0
-NONE, POOL, SCRATCH, FIRST_ARRAY = range(4)  # the tuple
+# A plan's words are its jobs' in order, and then a 0. A job's words are these, a base and an offset
+# for each array, and then its numbers.
+LENGTH, ENTRY, TASKS, FIRST_SLOT = range(4)
+# The bases are the addresses that a plan runs on.
+NULL, POOL, SCRATCH, WORK, FIRST_ARGUMENT = range(5)
+MAX_BASES = 32
+# A task is given two addresses: of its job's words, and of the bases.
+WORDS, BASES = range(2)
 
 # A pool's words. Those that threads contend for have a cache line each.
 LINE = 16
@@ -40,64 +43,59 @@ _SPINS_PER_YIELD = 4 * isa.spins_per_microsecond
 _SPINS_BEFORE_SLEEP = 200 * isa.spins_per_microsecond
 
 
-def array_in(objects: Value, place: int, dtype: DTypeLike) -> Pointer:
-    """The data of an ndarray in a tuple, or null for None.
+@tile
+def _bases_in(objects: Value) -> Pointer:
+    """The data of each ndarray in a tuple whose first item is None, and null for each None.
 
     These are the reads that C's `PyTuple_GET_ITEM` and `PyArray_DATA` make. Asking for an address
     in Python takes a microsecond an array, which is more than a small kernel does.
     """
-    items = pointer_at(objects + tuple.__basicsize__, np.intp)
-    address = Var(constant(0, np.intp))
-    with when(items[place] != items[NONE]):
-        address.value = pointer_at(items[place] + object.__basicsize__, np.intp)[0]
-    return pointer_at(address.value, dtype)
+    items, bases = pointer_at(objects + tuple.__basicsize__, np.intp), stack(np.int64, MAX_BASES)
+    for place in loop(pointer_at(objects + object.__basicsize__, np.intp)[0]):
+        bases[place] = constant(0, np.intp)
+        with when(items[place] != items[NULL]):
+            bases[place] = pointer_at(items[place] + object.__basicsize__, np.intp)[0]
+    return bases
 
 
 @tile
-def _job(words: Pointer, objects: Value) -> Value:
+def _job(words: Pointer, bases: Pointer) -> Value:
     job = stack(np.intp, 2)
-    job[WORDS], job[OBJECTS] = address_of(words), objects
+    job[WORDS], job[BASES] = address_of(words), address_of(bases)
     return address_of(job)
 
 
 @tile
-def _pool_and_scratch(objects: Value) -> tuple[Pointer, Value]:
-    return array_in(objects, POOL, np.int64), address_of(array_in(objects, SCRATCH, np.uint8))
-
-
-@tile
-def _words_at(address: Value) -> Pointer:
+def words_at(address: Value) -> Pointer:
     return pointer_at(address, np.int64)
 
 
 _address = tile(address_of)
 
 
+@njit
 def launch(words: Int64s, objects: int, _scratch: int) -> None:
-    pool, scratch = _pool_and_scratch(objects)
-    _run_chain(words, objects, pool, scratch)
+    """Run a plan on a Python tuple of arrays."""
+    run_plan(words, _bases_in(objects))
 
 
-def replay(jobs: Int64s, objects: int, count: int) -> None:
-    """Run jobs one after another, with the pool and the scratch of `objects`."""
-    pool, scratch = _pool_and_scratch(objects)
-    for job in range(0, 2 * count, 2):
-        _run_chain(_words_at(jobs[job + WORDS]), jobs[job + OBJECTS], pool, scratch)
+@njit
+def launch_on(words: Int64s, bases: int, _scratch: int) -> None:
+    """Run a plan on addresses."""
+    run_plan(words, words_at(bases))
 
 
-@inlined
-def _run_chain(words: Int64s, objects: int, pool: Int64s, scratch: int) -> None:
-    while True:
-        _run(_job(words, objects), pool, scratch)
-        if not words[NEXT]:
-            break
-        words += words[NEXT]
+@njit
+def run_plan(words: Int64s, bases: Int64s) -> None:
+    while words[LENGTH]:
+        _run(_job(words, bases), words_at(bases[POOL]), bases[SCRATCH])
+        words += words[LENGTH]
 
 
-@inlined
+@njit
 def _run(job: int, pool: Int64s, scratch: int) -> None:
     """Run every task of a job. One job at a time has the workers; any other runs alone."""
-    words = _words_at(_words_at(job)[WORDS])
+    words = words_at(words_at(job)[WORDS])
     tasks = words[TASKS]
     if tasks > 1 and _address(pool) and not atomic_swap(pool + BUSY, 1):
         pool[JOB], pool[FINISHED] = job, 0
@@ -114,6 +112,7 @@ def _run(job: int, pool: Int64s, scratch: int) -> None:
             call_address(words[ENTRY], job, index, scratch)
 
 
+@njit
 def serve(pool: Int64s, worker: int, scratch: int) -> None:
     """A worker's life: take tasks, spin briefly for the next job, then sleep."""
     spins = 0
@@ -127,27 +126,28 @@ def serve(pool: Int64s, worker: int, scratch: int) -> None:
             spins = 0
 
 
+@njit
 def stop(pool: Int64s, _index: int, _scratch: int) -> None:
     atomic_swap(pool + STOP, 1)
     for worker in range(pool[WORKERS]):
         _wake(pool, pool + FIRST_WORKER + LINE * worker)
 
 
-@inlined
+@njit
 def _take_tasks(pool: Int64s, scratch: int) -> int:
     taken = 0
     while atomic_load(pool + UNCLAIMED) > 0:
         unclaimed = atomic_add(pool + UNCLAIMED, -1)
         if unclaimed > 0:
             # Read only now: an unfinished claim is what keeps this job alive.
-            words = _words_at(_words_at(pool[JOB])[WORDS])
+            words = words_at(words_at(pool[JOB])[WORDS])
             call_address(words[ENTRY], pool[JOB], words[TASKS] - unclaimed, scratch)
             taken += 1
             atomic_add(pool + FINISHED, 1)
     return taken
 
 
-@inlined
+@njit
 def _spin(pool: Int64s, spins: int) -> int:
     """Wait a moment, now and then offering the core to threads with work, such as BLAS's."""
     relax()
@@ -156,7 +156,7 @@ def _spin(pool: Int64s, spins: int) -> int:
     return spins + 1
 
 
-@inlined
+@njit
 def _sleep(pool: Int64s, worker: Int64s) -> None:
     atomic_swap(worker + ASLEEP, 1)
     wanted = atomic_load(pool + UNCLAIMED) > 0 or atomic_load(pool + STOP) != 0
@@ -165,7 +165,7 @@ def _sleep(pool: Int64s, worker: Int64s) -> None:
         call_address(pool[ACQUIRE], worker[LOCK], 1, 0)
 
 
-@inlined
+@njit
 def _wake(pool: Int64s, worker: Int64s) -> None:
     if atomic_load(worker + ASLEEP) and atomic_swap(worker + ASLEEP, 0):
         call_address(pool[RELEASE], worker[LOCK], 0, 0)

@@ -6,14 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..cpu.pool import thread_count
-from ..cpu.qmatmul.exact import multiply_exact
-from ..cpu.qmatmul.rounded import RoundedProduct
-from ..formats.panels import PANEL_ROWS
+from ..cpu.qmatmul import Product, plan_product
 from . import gpu_quantized
 from .arguments import native, real_number
 from .array import QuantizedArray
 from .operands import find_context, float_operand, real_operand
-from .placement import Array, blocks, output
+from .placement import Array, output
 
 
 def qmatmul(
@@ -59,11 +57,6 @@ def qmatmul(
     """
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"qmatmul: q must be a QuantizedArray, got {type(q).__name__}")
-    # A model repeats its products, and the checks below take longer than a small one does.
-    plain = out is bias is scale is None and exact is False
-    last = q._last_product if plain and not blocks else None
-    if last and type(x) is np.ndarray and last[0] == (x.shape, x.strides, x.dtype, thread_count()):
-        return last[1](x)
     context = find_context("qmatmul", x, out, bias, resident=q)
     rows = float_operand("qmatmul", "x", x)
     if len(q._shape) != 2:
@@ -87,22 +80,17 @@ def qmatmul(
         delivered: NDArray[Any] = gpu_quantized.hand_over(context, made, rows, room)
         return delivered if out is None else out
 
-    padded_bias = None if biases is None else _pad_bias(biases, q._first_row % PANEL_ROWS)
     x = np.ascontiguousarray(rows, dtype)
-    if q._storage.order is not None:
-        x = x.take(q._storage.order, axis=-1, mode="wrap")  # the mode that checks least
     result = out if out is not None and _can_fill(out, x) else np.empty(shape, dtype)
     if not columns:
         result[...] = 0.0 * factor + (0.0 if bias is None else np.asarray(bias))
     elif result.size:
-        weights = q._panel_rows()
-        if exact or weights.layout.needs_floats:
-            multiply_exact(x, weights, padded_bias, factor, result)
-        else:
-            product = RoundedProduct(weights, dtype, x.shape, factor)
-            product.fill(x, padded_bias, result)
-            if plain and q._storage.order is None:
-                q._last_product = (x.shape, x.strides, dtype, thread_count()), product
+        layout, panels, skipped, _, _ = q._panel_rows()
+        sizes = x.size // columns, skipped, width, columns
+        product = Product(layout, dtype, *sizes, factor, False, thread_count())
+        order = q._storage.order
+        plan = plan_product(product, bool(exact), order is not None).given(panels, order)
+        plan(x, None if biases is None else np.array(biases, np.float64), result)
     if out is None or out is result:
         return result
     out[...] = result
@@ -118,10 +106,3 @@ def checked_out(call: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any
 
 def _can_fill(out: NDArray[Any], x: NDArray[Any]) -> bool:
     return out.flags.c_contiguous and out.dtype.isnative and not np.may_share_memory(out, x)
-
-
-def _pad_bias(bias: Any, skipped: int) -> NDArray[np.float64]:
-    """The bias in float64, lined up with the panels so that kernels read it a vector at a time."""
-    padded = np.zeros(skipped + len(bias) + PANEL_ROWS)
-    padded[skipped : skipped + len(bias)] = bias
-    return padded

@@ -5,6 +5,7 @@ from typing import Annotated
 import ml_dtypes
 import numpy as np
 import pytest
+from numba import njit
 
 from numbamm.cpu.kernel import kernel
 from numbamm.cpu.simd import Bytes, Pointer, isa, loop, tile
@@ -29,6 +30,7 @@ def apply(function, values, dtype):
             for i in loop(count, step=8):
                 (out + i).store(function((source + i).load(8)))
 
+        @njit
         def task(
             _: int,
             __: Bytes,
@@ -96,6 +98,7 @@ def test_the_matrix_unit_multiplies_as_numpy_does(unit, kind, result, rng):
                     registers.multiply(0, 1, 2, kind)
                 registers.store(0, out, 48)
 
+        @njit
         def task(_: int, __: Bytes, a: Bytes, b: Bytes, out: Bytes):
             multiply(a, b, out)
 
@@ -119,6 +122,7 @@ def test_mixed_dtypes_and_python_branches_are_refused():
 def test_a_kernel_that_can_raise_is_refused():
     @kernel
     def raising():
+        @njit
         def task(index: int, _scratch: Bytes):
             if index:
                 raise ValueError("lost, with no Python to catch it")

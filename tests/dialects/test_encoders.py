@@ -5,6 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from numba import njit
 
 import numbamm as nmm
 from numbamm.cpu.kernel import kernel
@@ -91,6 +92,7 @@ def _round_to_e4m3():
         for i in loop(count, step=4):
             (codes + i).store(to_e4m3((values + i).load(4)))
 
+    @njit
     def task(index: int, scratch: Bytes, values: Floats, codes: Bytes, count: int) -> None:
         convert(values, codes, count)
 

@@ -4,6 +4,7 @@ import enum
 import math
 
 import numpy as np
+from numba import njit
 
 from ..kernel import Task, kernel
 from ..simd import Bytes, Floats, Pointer, Value, cases, constant, isa, tile, where
@@ -49,6 +50,7 @@ def _activate_run(x: Pointer, out: Pointer, activation: Value, count: Value) -> 
 
 @kernel
 def _activate() -> Task:
+    @njit
     def task(
         index: int, _scratch: Bytes, x: Floats, out: Floats, activation: int, count: int
     ) -> None:

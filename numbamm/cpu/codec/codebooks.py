@@ -1,6 +1,7 @@
 """Choosing and looking up codes. A codebook is a `Matrix` with an output for each centroid."""
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ..kernel import Task, kernel
@@ -30,6 +31,7 @@ def add_centroids(
 
 @kernel
 def _first_largest() -> Task:
+    @njit
     def task(row: int, _scratch: Bytes, scores: Floats, codes: Int64s, count: int) -> None:
         scores += row * count
         best, largest = 0, scores[0]
@@ -43,6 +45,7 @@ def _first_largest() -> Task:
 
 @kernel
 def _add_centroids() -> Task:
+    @njit
     def task(
         row: int,
         _scratch: Bytes,

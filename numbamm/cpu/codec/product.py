@@ -7,6 +7,7 @@ order, so its bits depend neither on the number of rows nor on the threads.
 from typing import Any
 
 import numpy as np
+from numba import njit
 
 from .. import pool
 from ..kernel import Task, kernel
@@ -17,7 +18,6 @@ from ..simd import (
     Var,
     cases,
     constant,
-    inlined,
     isa,
     loop,
     minimum,
@@ -68,7 +68,7 @@ class Matrix:
         return self.streams.transpose(1, 0, 3, 2)
 
 
-@inlined
+@njit
 def output_start(streams: Floats, groups: int, depth: int, output: int) -> Floats:
     """Where an output's weights begin. They are `LANES` apart."""
     panel = output // LANES % _STREAMS * groups + output // _GROUP
@@ -148,6 +148,7 @@ def _finish(sums: Pointer, bias: Pointer, out: Pointer, count: Value, add: Value
 
 @kernel
 def _multiply() -> Task:
+    @njit
     def task(
         index: int,
         sums: Floats,

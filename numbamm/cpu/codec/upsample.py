@@ -1,5 +1,7 @@
 """A transposed convolution of each channel alone."""
 
+from numba import njit
+
 from ..kernel import Task, kernel
 from ..simd import Bytes, Floats
 from ..transformer.rows import Rows
@@ -13,6 +15,7 @@ def upsample(window: Rows, taps: Rows, out: Rows) -> None:
 
 @kernel
 def _upsample() -> Task:
+    @njit
     def task(
         row: int, _scratch: Bytes, x: Floats, taps: Floats, out: Floats, stride: int, channels: int
     ) -> None:

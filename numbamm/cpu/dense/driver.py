@@ -7,9 +7,10 @@ the size of that block. So the number of threads changes no bit.
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 
 from ..kernel import Task, kernel
-from ..simd import Bytes, Int64s, Pointer, Value, address_of, inlined, tile
+from ..simd import Bytes, Int64s, Pointer, Value, address_of, tile
 from .routine import call
 
 
@@ -66,6 +67,7 @@ def _bits(number: Value) -> Value:
 
 @kernel
 def driver() -> Task:
+    @njit
     def task(
         index: int, scratch: Bytes, plan: Int64s, a: Bytes, b: Bytes, out: Bytes, scale: float
     ) -> None:
@@ -91,7 +93,7 @@ def driver() -> Task:
     return task
 
 
-@inlined
+@njit
 def _block(
     loops: Loops,
     scratch: int,
@@ -130,6 +132,6 @@ def _block(
                 call(loops.finish, (sums_at, sums_stride, rows, count, scale) + target)  # noqa: RUF005
 
 
-@inlined
+@njit
 def _parts(length: int, part: int) -> int:
     return (length + part - 1) // part

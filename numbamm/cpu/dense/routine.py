@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -36,6 +36,7 @@ def routine(body: Callable[..., None]) -> Callable[..., int]:
             ]
             body(*constants, *arguments)
 
+        @njit
         def entry(words: Int64s, _index: int, _scratch: int) -> None:
             emit(words)
 

@@ -7,6 +7,7 @@ then by row, so a kernel reads one stream.
 from typing import Annotated, Any
 
 import numpy as np
+from numba import njit
 
 from ...formats.layout import Layout
 from ..kernel import Task, kernel
@@ -71,6 +72,7 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
             _round_block(layout, block_at(block), multiplier, records + block * stride)
         return factor
 
+    @njit
     def task(
         index: int,
         _scratch: Bytes,

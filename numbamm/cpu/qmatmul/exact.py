@@ -3,15 +3,30 @@
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numba import njit
 
+from ..._integers import ceildiv
 from ...formats.layout import Layout
-from ...formats.panels import PANEL_ROWS, PanelRows, panel_block_bytes
-from .. import pool
+from ...formats.panels import PANEL_ROWS, panel_block_bytes
+from ..copies import plan_conversion
 from ..dequantize import decode_block
 from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel
-from ..simd import Bytes, Doubles, Pointer, Value, Var, cases, constant, isa, loop, tile
+from ..plan import Plan, Workspace, arguments
+from ..simd import (
+    Bytes,
+    Doubles,
+    Pointer,
+    Value,
+    Var,
+    cases,
+    constant,
+    isa,
+    loop,
+    register_dtype,
+    tile,
+)
+from .product import Product
 from .results import store_results
 
 _CHUNK = 256  # columns summed in x's precision; the chunks' sums are added in float64
@@ -19,23 +34,19 @@ _TASK_ROWS = 96
 _SERIAL_PRODUCTS = 1 << 16
 
 
-def multiply_exact(
-    x: NDArray[Any],
-    weights: PanelRows,
-    bias: NDArray[np.float64] | None,
-    scale: float,
-    out: NDArray[Any],
-) -> None:
-    layout, panels, skipped, width, columns = weights
-    if x.dtype.itemsize == 2:
-        x = x.astype(np.float32)
-    rows = x.size // columns
+def plan_exact(product: Product) -> Plan:
+    """A plan of (panels, x, bias, out)."""
+    layout, dtype, rows, skipped, width, columns, scale, add, threads = product
+    (panels, x, bias, out), work, jobs = arguments(4), Workspace(), []
+    if dtype.itemsize == 2:
+        narrow, x = x, work.take(4 * rows * columns)
+        jobs += plan_conversion(rows * columns, dtype, register_dtype(dtype)).on(narrow, x)
     serial = rows * width * columns < _SERIAL_PRODUCTS
-    parts = 1 if serial else min(len(panels), 4 * pool.thread_count())
-    sizes = rows, skipped, width, columns, parts
-    _multiply(layout, x.dtype).run(
-        parts * -(-rows // _TASK_ROWS), panels, x, bias, out, DTYPE_CODES[out.dtype], *sizes, scale
-    )
+    parts = 1 if serial else min(ceildiv(skipped + width, PANEL_ROWS), 4 * threads)
+    sizes = DTYPE_CODES[dtype], add, rows, skipped, width, columns, parts, scale
+    multiply = _multiply(layout, register_dtype(dtype))
+    jobs.append(multiply.job(parts * ceildiv(rows, _TASK_ROWS), panels, x, bias, out, *sizes))
+    return Plan(jobs, work.nbytes)
 
 
 def _add_products(weights: Pointer, rows: list[Pointer], columns: Value, totals: Pointer) -> None:
@@ -71,6 +82,7 @@ def _multiply(layout: Layout, dtype: np.dtype[Any]) -> Task:
         for rows in cases(count, range(1, tile_rows + 1)):
             _add_products(weights, [x + stride * row for row in range(rows)], columns, totals)
 
+    @njit
     def task(
         index: int,
         totals: Doubles,
@@ -79,6 +91,7 @@ def _multiply(layout: Layout, dtype: np.dtype[Any]) -> Task:
         bias: Doubles,
         out: Bytes,
         dtype_code: int,
+        adds: int,
         rows: int,
         skipped: int,
         width: int,
@@ -109,7 +122,15 @@ def _multiply(layout: Layout, dtype: np.dtype[Any]) -> Task:
             left = panel * PANEL_ROWS - skipped
             for row in range(height):
                 store_results(
-                    totals + row * PANEL_ROWS, scale, bias, out, dtype_code, top + row, left, width
+                    totals + row * PANEL_ROWS,
+                    scale,
+                    bias,
+                    out,
+                    dtype_code,
+                    adds,
+                    top + row,
+                    left,
+                    width,
                 )
 
     return task

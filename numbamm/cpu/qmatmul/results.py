@@ -14,21 +14,28 @@ def store_results(
     bias: Pointer,
     out: Pointer,
     dtype_code: Value,
+    add: Value,
     row: Value,
     left: Value,
     width: Value,
 ) -> None:
-    """Store a panel's totals for one row. They begin at column `left`, and may overhang an edge."""
+    """Store or add a row's totals for a panel. They begin at column `left`, and may overhang."""
     values = Var(totals.load(PANEL_ROWS).to(np.float64) * factor)
-    with when(~bias.is_null()):  # padded so that it starts with the first panel
-        values.value += (bias + left + (-left & PANEL_ROWS - 1)).load(PANEL_ROWS)
     start = row * width + left
     whole = (left >= 0) & (left + PANEL_ROWS <= width)
     spare = stack(np.float64, PANEL_ROWS)
+    with when(whole & ~bias.is_null()):
+        values.value += (bias + left).load(PANEL_ROWS)
     for floats in typed(out, dtype_code):
         with when(whole):
+            with when(add != 0):
+                values.value += (floats + start).load(PANEL_ROWS).to(np.float64)
             (floats + start).store(values.value)
         with when(~whole):
             spare.store(values.value)
             for lane in loop(minimum(width - left, PANEL_ROWS), start=maximum(-left, 0)):
+                with when(~bias.is_null()):
+                    spare[lane] += bias[left + lane]
+                with when(add != 0):
+                    spare[lane] += floats[start + lane].to(np.float64)
                 floats[start + lane] = spare[lane]

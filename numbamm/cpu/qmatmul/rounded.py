@@ -4,22 +4,22 @@ A task takes some rows of x and `STREAMS` runs of panels. K is never split among
 result's bits don't depend on how the work is shared out.
 """
 
-import functools
-import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
+from ..._integers import ceildiv
 from ...formats.layout import Layout
-from ...formats.panels import PANEL_ROWS, PanelRows, panel_block_bytes
-from .. import pool
+from ...formats.panels import PANEL_ROWS, panel_block_bytes
 from ..floats import DTYPE_CODES
-from ..kernel import Task, kernel, launch
+from ..kernel import Task, kernel
+from ..plan import WORK, Plan, arguments
 from ..simd import Bytes, Doubles, Int64s, Pointer, Value, Var, cases, constant, loop, minimum, tile
 from .activations import TILE_ROWS, round_rows
 from .operands import expand_block, expanded_block_bytes
+from .product import Product
 from .results import store_results
 from .scheme import scheme_for
 from .tiles import STREAMS, add_expanded, add_packed
@@ -31,54 +31,19 @@ _SMALLEST_TASK = 1 << 19  # products: about ten microseconds
 _ROUNDED_PER_TASK = 1 << 14
 
 
-class RoundedProduct:
-    """The product for any contiguous x of one dtype and shape. Keep it, to repeat it cheaply."""
-
-    __slots__ = ("_dtype", "_edges", "_job", "_panels", "_shape", "_threaded", "_work_bytes")
-
-    def __init__(
-        self, weights: PanelRows, dtype: np.dtype[Any], shape: tuple[int, ...], scale: float = 1.0
-    ) -> None:
-        layout, self._panels, skipped, width, _ = weights
-        self._dtype, self._shape = dtype, (*shape[:-1], width)
-        self._work_bytes, self._edges, self._threaded, rounding, product, tasks, sizes = _plan(
-            layout, dtype, shape, skipped, width, pool.thread_count()
-        )
-        self._job = rounding + product.job(tasks, scale, *sizes)
-
-    def __call__(self, x: NDArray[Any]) -> NDArray[Any]:
-        return self.fill(x, None, np.empty(self._shape, self._dtype))
-
-    def fill(self, x: NDArray[Any], bias: NDArray[Any] | None, out: NDArray[Any]) -> NDArray[Any]:
-        work = np.empty(self._work_bytes, np.uint8)
-        launch(self._job, self._threaded, (x, work, self._panels, self._edges, bias, out))
-        return out
-
-
-@functools.lru_cache(1024)
-def _plan(
-    layout: Layout,
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    skipped: int,
-    width: int,
-    threads: int,
-) -> tuple[Any, ...]:
-    """All that follows from the shapes, which would otherwise cost more than a small product."""
-    rows, columns = math.prod(shape[:-1]), shape[-1]
-    blocks, step = layout.blocks_in(columns), -(-_ROUNDED_PER_TASK // columns)
-    edges, row_step = _share_out(rows, -(-(skipped + width) // PANEL_ROWS), columns, threads)
-    parts, bands = len(edges) - 1, -(-rows // step)
-    tasks = parts * -(-rows // row_step)
-    return (
-        rows * (8 + blocks * scheme_for(layout).record_size),
-        edges,
-        max(bands, tasks) > 1,
-        round_rows(layout, dtype).job(bands, rows, columns, step, followed=True),
-        _multiply(layout),
-        tasks,
-        (DTYPE_CODES[dtype], rows, skipped, width, blocks, parts, row_step),
+def plan_rounded(product: Product) -> Plan:
+    """A plan of (panels, x, bias, out)."""
+    layout, dtype, rows, skipped, width, columns, scale, add, threads = product
+    blocks, step = layout.blocks_in(columns), ceildiv(_ROUNDED_PER_TASK, columns)
+    edges, row_step = _share_out(rows, ceildiv(skipped + width, PANEL_ROWS), columns, threads)
+    parts, (panels, x, bias, out) = len(edges) - 1, arguments(4)
+    sizes = DTYPE_CODES[dtype], add, rows, skipped, width, blocks, parts, row_step
+    tasks = parts * ceildiv(rows, row_step)
+    jobs = (
+        round_rows(layout, dtype).job(ceildiv(rows, step), x, WORK, rows, columns, step),
+        _multiply(layout).job(tasks, WORK, panels, edges, bias, out, scale, *sizes),
     )
+    return Plan(jobs, rows * (8 + blocks * scheme_for(layout).record_size))
 
 
 def _share_out(rows: int, panels: int, columns: int, threads: int) -> tuple[NDArray[np.int64], int]:
@@ -187,10 +152,10 @@ def _multiply(layout: Layout) -> Task:
         for block in loop(blocks):
             expand_block(layout, source + block * packed_size, out + block * expanded_size)
 
+    @njit
     def task(
         index: int,
         expanded: Bytes,
-        _x: Bytes,
         work: Bytes,
         panels: Bytes,
         edges: Int64s,
@@ -198,6 +163,7 @@ def _multiply(layout: Layout) -> Task:
         out: Bytes,
         scale: float,
         dtype_code: int,
+        add: int,
         rows: int,
         skipped: int,
         width: int,
@@ -246,7 +212,15 @@ def _multiply(layout: Layout) -> Task:
                     sums = _totals_of(totals, stream, row, height)
                     left = (lead + stream * run) * PANEL_ROWS - skipped
                     store_results(
-                        sums, factors[row] * scale, bias, out, dtype_code, top + row, left, width
+                        sums,
+                        factors[row] * scale,
+                        bias,
+                        out,
+                        dtype_code,
+                        add,
+                        top + row,
+                        left,
+                        width,
                     )
 
     return task

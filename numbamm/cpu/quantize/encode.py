@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS, panel_block_bytes
 from ..floats import DTYPE_CODES, read_floats, transpose_floats
 from ..kernel import Task, kernel
-from ..simd import Bytes, Floats, Int64s, Pointer, Value, Var, constant, inlined, loop, tile
+from ..simd import Bytes, Floats, Int64s, Pointer, Value, Var, constant, loop, tile
 from ..strips import LANES, STRIPS, Strip
 from .block import Draft
 from .families import family_encoder
@@ -37,7 +38,7 @@ def encode_panels(
     return not refused[0]
 
 
-@inlined
+@njit
 def _gather(
     array: Bytes,
     dtype_code: int,
@@ -80,6 +81,7 @@ def _encode(layout: Layout) -> Task:
             places = weights + lane, importance + lane, work + lane
             encode_strip(Draft(Strip(layout, block, strip), *places))
 
+    @njit
     def task(
         index: int,
         scratch: Floats,

@@ -10,6 +10,7 @@ import functools
 from typing import Annotated
 
 import numpy as np
+from numba import njit
 
 from ..kernel import Task, kernel
 from ..simd import (
@@ -125,6 +126,7 @@ def collect(source: Source) -> Task:
         row = Row(source, data, residual, velocity, rule, stride, momentum)
         return _filter(row, origin, start, stop, floor, out, pitch)
 
+    @njit
     def task(
         index: int,
         spare: Annotated[Pointer, source.word],

@@ -3,10 +3,11 @@
 from typing import Annotated
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ..kernel import Task, kernel
-from ..simd import Int64s, Pointer, Value, constant, inlined, tile
+from ..simd import Int64s, Pointer, Value, constant, tile
 from .keys import lanes_of
 
 _WORD = np.dtype("<u8")
@@ -27,7 +28,7 @@ def _plane_of_64(indices: Pointer, plane: Value) -> Value:
     return bits
 
 
-@inlined
+@njit
 def _insert(words: Pointer, position: int, bits: np.uint64) -> None:
     shift = np.uint64(position & 63)
     words[position >> 6] |= bits << shift
@@ -36,6 +37,7 @@ def _insert(words: Pointer, position: int, bits: np.uint64) -> None:
 
 @kernel
 def _write() -> Task:
+    @njit
     def task(
         _index: int,
         _scratch: Int64s,

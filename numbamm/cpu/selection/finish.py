@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
+from numba import njit
 
 from ..kernel import Task, kernel
 from ..simd import Int64s, Pointer
@@ -16,6 +17,7 @@ _BAR, _TIES, _OFFSET, SHARE_WORDS = range(4)
 def share_out(word: np.dtype[Any]) -> Task:
     """Find each row's threshold and its parts' shares. Sets `missed` if a row is short of k."""
 
+    @njit
     def task(
         index: int,
         spare: Annotated[Pointer, word],
@@ -54,6 +56,7 @@ def share_out(word: np.dtype[Any]) -> Task:
 
 @kernel
 def write_shares(word: np.dtype[Any]) -> Task:
+    @njit
     def task(
         index: int,
         _scratch: Int64s,

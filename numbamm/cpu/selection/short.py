@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
+from numba import njit
 
 from ...codegen.values import from_lanes
 from ..kernel import Task, kernel
@@ -30,6 +31,7 @@ def select_short_rows(element: np.dtype[Any]) -> Task:
             (words + first).store(vector)
             (keys + first).store(Keys(rule, word)(vector))
 
+    @njit
     def task(
         index: int,
         words: Annotated[Pointer, word],

@@ -3,9 +3,10 @@
 from typing import Annotated, Any
 
 import numpy as np
+from numba import njit
 
 from ..kernel import Task, kernel
-from ..simd import Int64s, Pointer, Value, Var, constant, inlined, loop, tile
+from ..simd import Int64s, Pointer, Value, Var, constant, loop, tile
 from .keys import key_at, lane_numbers, lanes_of
 
 _RADIX_FROM = 128
@@ -25,7 +26,7 @@ def find_ranks(keys: Pointer, count: Value, ranks: Pointer) -> None:
         (ranks + first).store(total.value)
 
 
-@inlined
+@njit
 def _counts_to_starts(counts: Int64s) -> int:
     """Gives the largest count."""
     start, largest = 0, 0
@@ -40,6 +41,7 @@ def sort_rows(word: np.dtype[Any]) -> Task:
     """Sorts `words` and `positions` in place, with spare arrays of the same size."""
     passes, most = word.itemsize, int(np.iinfo(word).max)
 
+    @njit
     def task(
         index: int,
         starts: Int64s,

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ...codegen.values import from_lanes
-from ..simd import Int64s, Pointer, Value, inlined, minimum, register_dtype
+from ..simd import Int64s, Pointer, Value, minimum, register_dtype
 from .keys import Keys, bits_dtype, lanes_of, word_dtype
 
 _CACHE_LINE = 64
@@ -99,7 +100,7 @@ class Row:
                 ((stream + position).cast(np.uint8) + (ahead + line)).prefetch()
 
 
-@inlined
+@njit
 def row_offset(axes: Int64s, row: int) -> int:
     """`axes` holds the length and stride of each outer axis, innermost first."""
     offset = 0

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ..kernel import Task, kernel
 from ..pool import thread_count
-from ..simd import Doubles, Int64s, Pointer, Value, inlined, loop, pointer_at, tile
+from ..simd import Doubles, Int64s, Pointer, Value, loop, pointer_at, tile
 from .keys import lanes_of
 from .sources import Carry, Source
 
@@ -49,7 +50,7 @@ def weighted_mean(
     _mean(out.dtype).run(-(-out.size // _SPAN), table, weights, out, divisor, out.size, len(table))
 
 
-@inlined
+@njit
 def _first_from(indices: Int64s, count: int, start: int) -> int:
     """The place of the first index that is at least `start`."""
     low, high = 0, count
@@ -85,6 +86,7 @@ def _commit(source: Source) -> Task:
         for place in loop(count, start=_STREAMS * length):
             add(place, 0)
 
+    @njit
     def task(
         index: int,
         _scratch: Int64s,
@@ -118,6 +120,7 @@ def _mean(dtype: np.dtype[Any]) -> Task:
     def packet_at(entry: Pointer) -> tuple[Pointer, Pointer, Value]:
         return pointer_at(entry[0], np.int64), pointer_at(entry[1], dtype), entry[2]
 
+    @njit
     def task(
         index: int,
         sums: Doubles,

@@ -6,6 +6,7 @@ Every buffer here has a vector of slack at its end, which may be read and overwr
 from collections.abc import Iterator
 
 import numpy as np
+from numba import njit
 
 from ..simd import (
     Int64s,
@@ -13,7 +14,6 @@ from ..simd import (
     Value,
     Var,
     constant,
-    inlined,
     lane_max,
     lane_sum,
     loop,
@@ -89,7 +89,7 @@ def _copy_between(keys: Pointer, count: Value, low: Value, high: Value, out: Poi
     return copied.value
 
 
-@inlined
+@njit
 def find_threshold(
     keys: Pointer, counts: Int64s, runs: int, pitch: int, k: int, spare: Pointer
 ) -> tuple[int, int]:
@@ -131,7 +131,7 @@ def find_threshold(
     return low, ALL_TIES if from_low == k else k - above_high
 
 
-@inlined
+@njit
 def end_of_ties(keys: Pointer, count: int, bar: int, ties: int) -> int:
     """The place just after the first `ties` keys that equal `bar`."""
     if ties >= count:

@@ -16,7 +16,7 @@ from ...codegen.values import (
     transpose,
     where,
 )
-from .bridge import inlined, tile
+from .bridge import tile
 from .memory import (
     Bytes,
     Doubles,
@@ -44,7 +44,6 @@ __all__ = [
     "cases",
     "concatenate",
     "constant",
-    "inlined",
     "intrinsic",
     "isa",
     "lane_max",

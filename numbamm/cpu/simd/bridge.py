@@ -9,7 +9,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import (
-    intrinsic,
     lower_builtin,
     models,
     overload_method,
@@ -20,25 +19,10 @@ from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
 from ...codegen.values import Value, emitting_into, ir_type
-from .lowering import JIT_OPTIONS, lower
+from .lowering import JIT_OPTIONS, intrinsic_like
 from .memory import ADDRESS, Pointer
 
 _SCALARS = types.Number, types.Boolean
-
-
-def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`@njit`, for a function that kernels call."""
-
-    def typer(_context: Any, *argument_types: Any) -> tuple[Any, Callable[..., Any]]:
-        lowered = lower(function, tuple(map(types.unliteral, argument_types)))
-
-        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-            context.add_linking_libs([lowered.library])
-            return context.call_internal(builder, lowered.fndesc, signature, arguments)
-
-        return lowered.signature, emit
-
-    return _intrinsic_like(function, typer)
 
 
 class PointerType(types.Type):
@@ -63,17 +47,7 @@ def tile(body: Callable[..., Any]) -> Callable[..., Any]:
     def typer(_context: Any, *argument_types: Any) -> tuple[Any, Callable[..., Any]]:
         return _result_type(body, argument_types)(*argument_types), _lowering(body)
 
-    return _intrinsic_like(body, typer)
-
-
-def _intrinsic_like(body: Callable[..., Any], typer: Callable[..., Any]) -> Callable[..., Any]:
-    positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    names = ["_context", *inspect.signature(body).parameters]
-    signature = inspect.Signature([inspect.Parameter(name, positional) for name in names])
-    typer.__signature__ = signature  # type: ignore[attr-defined]
-    typer.__name__ = body.__name__
-    compiled: Callable[..., Any] = intrinsic(typer)
-    return compiled
+    return intrinsic_like(body, typer)
 
 
 def numba_type_of(result: Any) -> Any:

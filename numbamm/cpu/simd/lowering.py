@@ -1,14 +1,24 @@
 """Numba's front end alone: from a Python function to LLVM IR.
 
-`numba.njit` would go on to optimise it twice and to make machine code that nothing runs, which
+Calling an `@njit` function would go on to optimise it twice and to make machine code that nothing runs, which
 doubles the time to compile, and aborts on instructions that Numba doesn't know the host to have.
+This is the one file that uses private names of Numba's to compile for the CPU.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
+from numba import types
 from numba.core import codegen, compiler, registry
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic, is_jitted
+
+from ..._integers import ceildiv, round_up
+
+__all__ = ["JIT_OPTIONS", "global_compiler_lock", "intrinsic_like", "lower"]
 
 # Kernels are saved as bare machine code, so they must neither allocate nor raise.
 JIT_OPTIONS = {
@@ -52,4 +62,42 @@ def lower(function: Callable[..., Any], argument_types: tuple[Any, ...]) -> Any:
     flags.no_compile = True
     library = Modules(target.target_context.codegen(), function.__qualname__)
     contexts = target.typing_context, target.target_context
-    return compiler.compile_extra(*contexts, function, argument_types, None, flags, {}, library)
+    body = _with_inlined_callees(getattr(function, "py_func", function))
+    return compiler.compile_extra(*contexts, body, argument_types, None, flags, {}, library)
+
+
+def _with_inlined_callees(function: Any) -> FunctionType:
+    """A copy of a function, in which the `@njit` functions that it calls go through `lower` too."""
+
+    def inlined(value: Any) -> Any:
+        is_callee = is_jitted(value) or value is ceildiv or value is round_up
+        return _inlined(value) if is_callee else value
+
+    names = {name: inlined(value) for name, value in function.__globals__.items()}
+    cells = tuple(CellType(inlined(cell.cell_contents)) for cell in function.__closure__ or ())
+    return FunctionType(function.__code__, names, None, function.__defaults__, cells)
+
+
+@functools.cache
+def _inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    def typer(_context: Any, *argument_types: Any) -> tuple[Any, Callable[..., Any]]:
+        lowered = lower(function, tuple(map(types.unliteral, argument_types)))
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            context.add_linking_libs([lowered.library])
+            return context.call_internal(builder, lowered.fndesc, signature, arguments)
+
+        return lowered.signature, emit
+
+    return intrinsic_like(function, typer)
+
+
+def intrinsic_like(body: Callable[..., Any], typer: Callable[..., Any]) -> Callable[..., Any]:
+    """An intrinsic with the name and the parameters of `body`."""
+    positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    names = ["_context", *inspect.signature(body).parameters]
+    signature = inspect.Signature([inspect.Parameter(name, positional) for name in names])
+    typer.__signature__ = signature  # type: ignore[attr-defined]
+    typer.__name__ = body.__name__
+    compiled: Callable[..., Any] = intrinsic(typer)
+    return compiled

@@ -9,9 +9,11 @@ import functools
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from numba import njit
 
 from .. import pool
-from ..kernel import Task, kernel, launch
+from ..kernel import Task, kernel
+from ..plan import Plan, arguments
 from ..simd import (
     Floats,
     Int64s,
@@ -54,7 +56,7 @@ def attend(
     Heads begin each row. `widths` are the steps between rows of queries, and of the other two.
     """
     jobs = _plan(ring.layout, out.shape, widths, scale, pool.thread_count())
-    launch(*jobs, (keys, values, queries, out, position, *ring.arrays))
+    jobs(keys, values, queries, out, position, *ring.arrays)
 
 
 @functools.lru_cache(256)
@@ -64,19 +66,19 @@ def _plan(
     widths: tuple[int, int],
     scale: float,
     threads: int,
-) -> tuple[bytes, bool]:
+) -> Plan:
     dtype, batch, heads, size, length, slots = layout
     tokens, group = shape[-3], shape[-2] // heads
     writers, each = share_rows(batch * heads, _WRITE_COST * tokens * size)
     sizes = widths[1], tokens, heads, size, slots, batch * heads, each
-    writing = append(dtype).job(writers, *sizes, followed=True)
+    writing = append(dtype).job(writers, *arguments(8), *sizes)
 
     together = max(n for n in range(1, _MOST_QUERIES + 1) if group % n == 0)
     tiles = batch * heads * group // together * tokens
     step = max(1, _TASK_PRODUCTS // (together * size * length), tiles // (16 * threads))
     tasks, numbers = -(-tiles // step), (widths[0], slots, tokens, heads, group, size, length)
-    reading = _attend(dtype, together).job(tasks, scale, *numbers, tiles, step)
-    return writing + reading, max(writers, tasks) > 1
+    reading = _attend(dtype, together).job(tasks, *arguments(8), scale, *numbers, tiles, step)
+    return Plan([writing, reading])
 
 
 class _Window(NamedTuple):
@@ -189,6 +191,7 @@ def _attend(dtype: np.dtype[Any], together: int) -> Task:
             for n, (row, divisor) in enumerate(zip(sums, divisors, strict=True)):
                 (out + size * n + i).store((row + i).load(lanes) / divisor)
 
+    @njit
     def task(
         index: int,
         scratch: Floats,

@@ -6,12 +6,13 @@ Between a model's passes the caches are cold, and each NumPy call costs tens of 
 from typing import Annotated, TypeAlias
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ..kernel import Task, kernel
 from ..selection.keys import Keys, key_rule, lane_numbers
 from ..selection.threshold import end_of_ties, find_threshold, keep_top
-from ..simd import Floats, Int64s, Pointer, Value, inlined, tile
+from ..simd import Floats, Int64s, Pointer, Value, tile
 from .vectors import LANES, exp, spans
 
 _RULE = key_rule(np.dtype(np.float32), "largest")
@@ -48,7 +49,7 @@ def _weigh(logits: Pointer, count: Value, peak: Value, temperature: Value) -> No
         (logits + i).store(exp(scaled.to(np.float32)))
 
 
-@inlined
+@njit
 def _mass_from(keys: _Words, weights: Floats, count: int, least: int) -> float:
     mass = 0.0
     for i in range(count):
@@ -56,7 +57,7 @@ def _mass_from(keys: _Words, weights: Floats, count: int, least: int) -> float:
     return mass
 
 
-@inlined
+@njit
 def _keep_nucleus(keys: _Words, weights: Floats, count: int, needed: float) -> float:
     """Zero all but the fewest largest weights that add up to `needed`, and give their sum."""
     low, high = -(1 << 31), (1 << 31) - 1
@@ -75,6 +76,7 @@ def _keep_nucleus(keys: _Words, weights: Floats, count: int, needed: float) -> f
 
 @kernel
 def _draw() -> Task:
+    @njit
     def task(
         _index: int,
         spare: _Words,

@@ -8,6 +8,7 @@ import math
 from typing import Annotated, Any
 
 import numpy as np
+from numba import njit
 from numpy.typing import DTypeLike, NDArray
 
 from ..kernel import Task, kernel
@@ -89,6 +90,7 @@ def _scatter(key: Pointer, out: Pointer, size: Value) -> None:
 
 @kernel
 def append(dtype: np.dtype[Any]) -> Task:
+    @njit
     def task(
         index: int,
         key: Annotated[Pointer, dtype],

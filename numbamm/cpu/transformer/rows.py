@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
-from ..kernel import Kernel, Task, kernel, launch
+from ..kernel import Kernel, Task, kernel
+from ..plan import Plan
 from ..simd import (
     Bytes,
     Floats,
@@ -37,11 +39,11 @@ def share_rows(rows: int, width: int) -> tuple[int, int]:
 
 def normalise(x: Rows, weight: Rows, bias: Rows | None, eps: float, out: Rows) -> None:
     """RMSNorm or, with a bias, LayerNorm."""
-    launch(*_job(_normalise, x.size, weight.size, eps), (x, weight, bias, out))
+    _job(_normalise, x.size, weight.size, eps)(x, weight, bias, out)
 
 
 def gate(x: Rows, out: Rows) -> None:
-    launch(*_job(_gate, out.size, out.shape[-1]), (x, out))
+    _job(_gate, out.size, out.shape[-1])(x, out)
 
 
 def add(x: Rows, out: Rows) -> None:
@@ -51,13 +53,13 @@ def add(x: Rows, out: Rows) -> None:
 def rotate(x: Rows, width: int, heads: int, rotation: Rows, interleaved: bool, out: Rows) -> None:
     """Turn the first heads of each row, in place or not. Tokens repeat for each sequence."""
     tokens, _, size = rotation.shape
-    launch(*_job(_rotate, x.size, width, interleaved, tokens, heads, size), (x, rotation, out))
+    _job(_rotate, x.size, width, interleaved, tokens, heads, size)(x, rotation, out)
 
 
 @functools.lru_cache(256)
-def _job(make: Callable[[], Kernel], size: int, width: int, *numbers: float) -> tuple[bytes, bool]:
+def _job(make: Callable[[], Kernel], size: int, width: int, *numbers: float) -> Plan:
     tasks, step = share_rows(size // width, width)
-    return make().job(tasks, *numbers, size // width, width, step), tasks > 1
+    return make().plan(tasks, *numbers, size // width, width, step)
 
 
 def _mean(x: Pointer, width: Value, term: Callable[[Value], Value]) -> Value:
@@ -85,6 +87,7 @@ def _normalise_row(
 
 @kernel
 def _normalise() -> Task:
+    @njit
     def task(
         index: int,
         _scratch: Bytes,
@@ -112,6 +115,7 @@ def _gate_row(x: Pointer, out: Pointer, width: Value) -> None:
 
 @kernel
 def _gate() -> Task:
+    @njit
     def task(
         index: int, _scratch: Bytes, x: Floats, out: Floats, rows: int, width: int, step: int
     ) -> None:
@@ -129,6 +133,7 @@ def _add_run(x: Pointer, out: Pointer, count: Value) -> None:
 
 @kernel
 def _add() -> Task:
+    @njit
     def task(index: int, _scratch: Bytes, x: Floats, out: Floats, count: int) -> None:
         first = index * _TASK_ELEMENTS
         _add_run(x + first, out + first, min(_TASK_ELEMENTS, count - first))
@@ -159,6 +164,7 @@ def _rotate_heads(
 
 @kernel
 def _rotate() -> Task:
+    @njit
     def task(
         index: int,
         _scratch: Bytes,
