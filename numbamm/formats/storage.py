@@ -1,7 +1,5 @@
 """The bytes of a quantized tensor, held once."""
 
-import contextlib
-import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -10,7 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .._integers import ceildiv
 from .layout import Layout
+from .mapped import can_read_later, check_unchanged, release_pages
 from .panels import PANEL_ROWS, empty_panels, pack, unpack
 
 Rows: TypeAlias = slice | NDArray[np.intp]
@@ -35,13 +35,18 @@ class RowSource(NamedTuple):
     in_order: tuple[NDArray[Any], ...]
     scattered: tuple[NDArray[Any], ...] = ()
 
+    def check(self) -> None:
+        """Raise FormatError if a file that the rows lie in has been overwritten."""
+        for array in *self.in_order, *self.scattered:
+            check_unchanged(array)
+
     def release(self, first: int, stop: int, *, scattered: bool = False) -> None:
         """Give back the mapped pages of some rows."""
         for array in self.in_order:
             rows = max(self.rows, 1)
-            _release_pages(array[first * len(array) // rows : -(-stop * len(array) // rows)])
+            release_pages(array[first * len(array) // rows : ceildiv(stop * len(array), rows)])
         for array in self.scattered if scattered else ():
-            _release_pages(array)
+            release_pages(array)
 
 
 class Storage:
@@ -64,7 +69,7 @@ class Storage:
         self.order = order  # if not None, stored column `i` is the tensor's column `order[i]`
         self._panels = None if isinstance(content, RowSource) else content
         self._source = source = content if isinstance(content, RowSource) else None
-        waiting = -(-source.rows // PANEL_ROWS) if source and source.blocks else 0
+        waiting = ceildiv(source.rows, PANEL_ROWS) if source and source.blocks else 0
         self._is_packed = np.zeros(waiting, bool)
 
     @classmethod
@@ -79,7 +84,7 @@ class Storage:
         blocks = data.shape[1] // layout.block_bytes
         source = RowSource(len(data), blocks, data.__getitem__, (data,))
         storage = cls(layout, source, group_size, order)
-        if _read_only_map(data) is None:
+        if not can_read_later(data):
             storage.panels(0, len(data))
         return storage
 
@@ -89,7 +94,7 @@ class Storage:
 
     def panels(self, first_row: int, rows: int) -> NDArray[np.void]:
         """The panels that hold these rows. The first may begin with earlier rows."""
-        first, stop = first_row // PANEL_ROWS, -(-(first_row + rows) // PANEL_ROWS)
+        first, stop = first_row // PANEL_ROWS, ceildiv(first_row + rows, PANEL_ROWS)
         with _repacking:
             if self._source is not None:
                 self._repack(self._source, first, stop)
@@ -100,6 +105,7 @@ class Storage:
         """A copy of some rows as blocks. Nothing is repacked for it."""
         source = self._source
         if source is not None:
+            source.check()
             return source.read(rows)
         assert self._panels is not None
         return unpack(self.layout, self._panels, rows)
@@ -113,32 +119,12 @@ class Storage:
                 end = min(start + step, stop)
                 if not self._is_packed[start:end].all():
                     rows = slice(start * PANEL_ROWS, min(end * PANEL_ROWS, source.rows))
+                    source.check()
                     pack(self.layout, source.read(rows), self._panels[start:end])
+                    source.check()
                     self._is_packed[start:end] = True
                     source.release(rows.start, rows.stop)
             # Reading one step maps its neighbours' pages again, so sweep the whole range too.
             source.release(first * PANEL_ROWS, stop * PANEL_ROWS, scattered=True)
         if self._is_packed.all():
             self._source = None
-
-
-def _read_only_map(array: NDArray[Any]) -> mmap.mmap | None:
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if not isinstance(owner, mmap.mmap):
-        return None
-    with memoryview(owner) as view:
-        return owner if view.readonly else None
-
-
-def _release_pages(array: NDArray[Any]) -> None:
-    """Drop mapped pages from memory. The map is read-only, so the file still has their bytes."""
-    mapping = _read_only_map(array)
-    if mapping is None or not array.size or not hasattr(mmap, "MADV_DONTNEED"):
-        return
-    base = np.frombuffer(mapping, np.uint8).ctypes.data
-    low, high = np.lib.array_utils.byte_bounds(array)
-    start = (low - base) // mmap.PAGESIZE * mmap.PAGESIZE
-    with contextlib.suppress(OSError):  # locked pages can't be dropped, and need not be
-        mapping.madvise(mmap.MADV_DONTNEED, start, high - base - start)

@@ -1,25 +1,30 @@
 """What the readers of untrusted files, and the writers, share."""
 
 import contextlib
+import ctypes
 import json
 import math
 import mmap
 import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._errors import FormatError
+from ..formats import mapped
+
+FileData: TypeAlias = mmap.mmap | bytes
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit, which we hold every container to
 MAX_AXES = 32
 _MAX_EMPTY_EXTENT = 1 << 31
 _MAX_SHOWN = 500
-_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+# Copies of files and arrays this small cost next to nothing, and no later write can reach them.
+_COPIED_FILE_BYTES, _COPIED_ARRAY_BYTES = 1 << 20, 1 << 16
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 
 def printable(text: object) -> str:
@@ -38,32 +43,60 @@ def refusal(path: Path, problem: str) -> FormatError:
     return FormatError(f"load: {printable(path)}: {problem}")
 
 
-def map_file(path: Path) -> mmap.mmap:
+def map_file(path: Path) -> FileData:
+    """One version of a file: a read-only map, or the bytes themselves if they are few."""
+    with opened(path) as (data, _):
+        return data
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[FileData, str]]:
+    """`map_file`'s result, and a name that opens the same file even if `path` is replaced."""
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
+        size = os.fstat(file.fileno()).st_size
+        data: FileData = file.read() if size <= _COPIED_FILE_BYTES else _map(file, size)
+        if not len(data):
             raise refusal(path, "the file is empty")
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    _maps.add(data)
+        # Windows has no such name, but can't replace an open file either.
+        alias = f"/dev/fd/{file.fileno()}"
+        yield data, alias if os.path.exists(alias) else str(path)
+
+
+def _map(file: BinaryIO, size: int) -> mmap.mmap:
+    if not hasattr(mmap, "MAP_SHARED"):
+        data = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    else:
+        # Before Python 3.13, each map of a file keeps a descriptor open, and a process has few.
+        # So Python maps nothing but addresses, and the file is mapped over them.
+        data = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        address = np.frombuffer(data, np.uint8).ctypes.data
+        word, number = ctypes.c_size_t, ctypes.c_int
+        signature = ctypes.CFUNCTYPE(word, word, word, number, number, number, word, use_errno=True)
+        map_at, flags = signature(("mmap", ctypes.CDLL(None))), mmap.MAP_SHARED | _MAP_FIXED
+        if map_at(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+    mapped.watch(data, file)
     return data
 
 
 def release_pages() -> None:
     """Drop the pages of every mapped file from this process. They are read again if needed."""
-    if hasattr(mmap, "MADV_DONTNEED"):
-        for data in list(_maps):
-            with contextlib.suppress(OSError):  # locked pages can't be dropped
-                data.madvise(mmap.MADV_DONTNEED)
+    mapped.release_pages()
 
 
-def view(
-    data: mmap.mmap | bytes, offset: int, dtype: DTypeLike, shape: Sequence[int]
-) -> NDArray[Any]:
-    """A read-only array in a map, which it keeps open."""
-    return np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+def view(data: FileData, offset: int, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[Any]:
+    """A read-only array of a file's bytes. Unless it is small, it keeps the map open."""
+    mapped.check_unchanged(data)
+    count = math.prod(shape)
+    size = count * np.dtype(dtype).itemsize
+    if size <= _COPIED_ARRAY_BYTES:
+        data, offset = data[offset : offset + size], 0
+    return np.frombuffer(data, dtype, count, offset).reshape(shape)
 
 
 def raw_bytes(array: NDArray[Any]) -> memoryview:
     """An array's bytes as files hold them: in C order and little-endian."""
+    mapped.check_unchanged(array)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("<")
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 

@@ -1,7 +1,6 @@
 """The tensors of a GGUF file, whole or split."""
 
 import math
-import mmap
 import re
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..formats.table import LAYOUTS
 from ..ops.array import QuantizedArray
 from .checkpoint import Contents, Tensor
 from .entries import Entry
-from .files import map_file, quoted, refusal, view
+from .files import FileData, map_file, quoted, refusal, view
 from .folder import Source
 from .gguf_header import Header, TensorInfo, parse_header
 
@@ -96,7 +95,7 @@ def _read_part(path: Path) -> Contents:
     )
 
 
-def _entry(path: Path, data: mmap.mmap, start: int, name: str, info: TensorInfo) -> Entry:
+def _entry(path: Path, data: FileData, start: int, name: str, info: TensorInfo) -> Entry:
     make, size = partial(_tensor, path, data, start, name, info), _size(path, name, info)
     if info.ggml_type in DENSE_TYPES:
         dtype = DENSE_TYPES[info.ggml_type]
@@ -145,7 +144,7 @@ def _size(path: Path, name: str, info: TensorInfo) -> int | None:
     return math.prod(info.shape) // layout.block_size * layout.block_bytes
 
 
-def _tensor(path: Path, data: mmap.mmap, start: int, name: str, info: TensorInfo) -> Tensor:
+def _tensor(path: Path, data: FileData, start: int, name: str, info: TensorInfo) -> Tensor:
     if info.ggml_type in DENSE_TYPES:
         return view(data, start + info.offset, DENSE_TYPES[info.ggml_type], info.shape)
     layout = _QUANTIZED_TYPES.get(info.ggml_type)

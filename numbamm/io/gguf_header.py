@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
-from .files import MAX_HEADER_BYTES, check_shape, quoted, refusal, view
+from .files import MAX_HEADER_BYTES, check_shape, quoted, refusal
 
 MAGIC = b"GGUF"
 NUMBER_TYPES: dict[int, np.dtype[Any]] = {
@@ -122,7 +122,8 @@ class _Parser:
         if kind not in NUMBER_TYPES:
             raise self._refusal(f"a metadata value has type {kind}; GGUF's types are 0 to 12")
         dtype = NUMBER_TYPES[kind]
-        return view(self._data, self._skip(count * dtype.itemsize), dtype, (count,))
+        start = self._skip(count * dtype.itemsize)
+        return np.frombuffer(self._data[start : self._position], dtype)  # a copy, like the strings
 
     def _name(self, what: str, taken: dict[str, Any]) -> str:
         size = self._integer(_U64)

@@ -5,7 +5,6 @@ because the package copies each tensor and has no NumPy types for fp8.
 """
 
 import math
-import mmap
 import posixpath
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from . import described
 from .checkpoint import Contents, Tensor
 from .entries import Entry
-from .files import check_shape, map_file, printable, quoted, read_json, refusal, view
+from .files import FileData, check_shape, opened, printable, quoted, read_json, refusal, view
 from .folder import Source, stays_inside
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -40,9 +39,8 @@ _BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6} | {k: 8 * v.itemsize for k, v in D
 
 
 def read_safetensors(path: Path) -> Contents:
-    data = map_file(path)
     try:
-        with safe_open(path, "numpy") as file:
+        with opened(path) as (data, same_file), safe_open(same_file, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
             metadata = dict(sorted((file.metadata() or {}).items()))
@@ -94,7 +92,7 @@ def read_index(source: Source, name: str, path: Path) -> Contents:
 
 
 def _tensor(
-    path: Path, data: mmap.mmap, offset: int, name: str, dtype: str, shape: list[int]
+    path: Path, data: FileData, offset: int, name: str, dtype: str, shape: list[int]
 ) -> Tensor:
     if dtype in DTYPES:
         return view(data, offset, DTYPES[dtype], shape)

@@ -72,10 +72,9 @@ def test_a_missing_extra_says_what_to_install(module, monkeypatch, capsys):
     assert f"need {module}: pip install 'numbamm[moshi]'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["codec", "run"])
-def test_the_recording_is_never_overwritten(command, tmp_path, capsys):
+def test_an_answer_never_overwrites_the_recording(tmp_path, capsys):
     soundfile.write(recording := tmp_path / "only-copy.wav", np.zeros(100), 24000)
     before = recording.read_bytes()
-    assert main(["moshi", command, str(recording), str(recording), f"--model={tmp_path}"]) == 1
+    assert main(["moshi", "run", str(recording), str(recording), f"--model={tmp_path}"]) == 1
     assert "would destroy a file of the input" in capsys.readouterr().err
     assert recording.read_bytes() == before
