@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,17 +28,13 @@ class _Outcome(NamedTuple):
 class Report:
     def __init__(self) -> None:
         self._outcomes: list[_Outcome] = []
-        self._notes: dict[str, list[str]] = {}
-
-    def note(self, remark: str, name: str) -> None:
-        self._notes.setdefault(remark, []).append(name)
 
     def add(self, name: str, stored: Entry, source: Tensor, result: Tensor) -> None:
         sums = (0.0, 0.0) if result is source else _sums_of_squares(source, result)
         sizes = result.size, stored.nbytes or 0, result.nbytes
         self._outcomes.append(_Outcome(name, Entry.of(result).format, *sizes, *sums))
 
-    def print(self, target: Path) -> None:
+    def print(self) -> None:
         rows = [["format", "tensors", "weights", "MB before", "MB after", "bits", "error"]]
         for format in dict.fromkeys(outcome.format for outcome in self._outcomes):
             rows.append(_row(format, [o for o in self._outcomes if o.format == format]))
@@ -50,9 +45,12 @@ class Report:
                 "\nError is the relative RMS error of the weights that changed. The largest is"
                 f" {_error([worst]):.2%}, in {printable(worst.name)}."
             )
-        for remark, names in self._notes.items():
-            print(f"\n{remark}:", *(f"  {line}" for line in _folded(names)), sep="\n")
-        print(f"\nWrote {printable(target)}: {target.stat().st_size / 1e6:,.1f} MB")
+
+
+def print_notes(notes: Mapping[str, Sequence[str]]) -> None:
+    """Each remark, with the tensors that it is about."""
+    for remark, names in notes.items():
+        print(f"\n{remark}:", *(f"  {line}" for line in _folded(names)), sep="\n")
 
 
 def _sums_of_squares(source: Tensor, result: Tensor) -> tuple[float, float]:

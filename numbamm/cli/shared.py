@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
+from ..ops.threads import set_num_threads
+
 DEFAULT_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
 
 
@@ -14,6 +16,15 @@ def add_model(parser: argparse.ArgumentParser, metavar: str) -> None:
 def add_selectors(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--filename", help="which model of a folder or a repository")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="default: one for each core")
+
+
+def set_threads(arguments: argparse.Namespace) -> None:
+    if arguments.threads is not None:
+        set_num_threads(arguments.threads)
 
 
 def print_table(rows: Sequence[Sequence[str]], text_columns: int) -> None:

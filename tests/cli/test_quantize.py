@@ -11,7 +11,7 @@ import pytest
 
 import numbamm as nmm
 from numbamm.cli import main
-from numbamm.cli.recipe import _FILE_TYPES
+from numbamm.llm.conversion.recipe import _FILE_TYPES
 
 from ..dialects.makers import altered, decode, expected, raw, write
 from ..io.test_importance import write_imatrix

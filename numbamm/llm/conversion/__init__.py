@@ -1,0 +1,1 @@
+"""What `numbamm quantize` does: choose each tensor's format, and write the file."""

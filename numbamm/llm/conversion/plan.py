@@ -1,0 +1,195 @@
+"""A conversion, planned from headers alone and then carried out a tensor at a time."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._errors import FormatError
+from ...formats.table import FORMATS
+from ...io.atomic import check_output
+from ...io.checkpoint import Checkpoint, Tensor
+from ...io.entries import Entry, entries_of
+from ...io.files import quoted, release_pages
+from ...io.folder import Source
+from ...io.gguf_writer import write_gguf
+from ...io.importance import Importance
+from ...io.loading import locate, read_model
+from ...io.orientation import transposed_weights
+from ...io.safetensors_writer import write_safetensors
+from ...io.saving import as_text, is_gguf
+from ...ops.quantize import quantize
+from ..config import describe_config
+from ..stored import find_config, open_model
+from .layout import gguf_contents, gguf_layout
+from .recipe import FLOATS, KEEP, Recipe, is_llama_cpp_model
+
+# Without importances these mixtures ruin a model, so llama-quantize refuses them too.
+_NEEDS_IMPORTANCE = re.compile("iq[12]_.*|iq3_xx?s|q2_k_s")
+
+
+@dataclass
+class Step:
+    """What becomes of one tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    options: dict[str, Any]
+    importance: Importance | None = None
+    is_transposed: bool = False  # stored as (K, N), so that its blocks run along the outputs
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format not in FLOATS
+
+    def nbytes(self) -> int:
+        row = replace(self, importance=None).apply(np.zeros((1, self.shape[-1]), np.float32))
+        return math.prod(self.shape[:-1]) * row.nbytes
+
+    def apply(self, weights: NDArray[Any]) -> Tensor:
+        if not self.is_quantized:
+            with np.errstate(over="ignore", invalid="ignore"):
+                result = weights.astype(FLOATS[self.format])
+                if (np.isinf(result) & ~np.isinf(weights)).any():
+                    raise ValueError(f"{quoted(self.name)} is too large for {self.format}")
+            return result
+        importance = self.importance.for_tensor(self.name, self.shape) if self.importance else None
+        try:
+            return quantize(weights, self.format, importance=importance, **self.options)
+        except ValueError as error:
+            raise ValueError(f"{quoted(self.name)}: {error}") from None
+
+
+class Conversion:
+    """`sources` are the tensors as they are to be named and laid out, in the order of writing.
+
+    Those that change have `steps`, and the rest are copied. `notes` are remarks for the user, each
+    with the tensors that it is about.
+    """
+
+    def __init__(
+        self,
+        where: str | os.PathLike[str],
+        target: Path,
+        recipe: Recipe,
+        *,
+        filename: str | None = None,
+        revision: str | None = None,
+        bare: bool = False,
+        importance: Path | None = None,
+    ) -> None:
+        self.target, self._recipe, self._importance = target, recipe, importance
+        self.notes: dict[str, list[str]] = {}
+        source, name = locate(where, filename, revision)
+        self.metadata: Mapping[str, Any]
+        if is_gguf(target) and not bare and _states_architecture(source, name):
+            given = open_model(source, name)
+            model, title = gguf_layout(given), Path(os.path.abspath(where)).name
+            self.sources, self.metadata = gguf_contents(model, title)
+            if (context := model.description.context) != given.description.context:
+                remark = f"Cut to {context}, since llama.cpp ignores this family's sliding window"
+                self._note(remark, "the context length")
+        else:
+            checkpoint = Checkpoint(read_model(source, name))
+            self.sources, self.metadata = entries_of(checkpoint), checkpoint.metadata
+        check_output(target, [*source.shards, *([importance] if importance else [])])
+        for entry in self.sources.values():
+            if not entry.supported:
+                entry()  # raises now, and not after an hour's work
+
+        self.steps = self._plan()
+        if importance is not None:
+            self._attach(importance)
+
+    def write(
+        self,
+        observe: Callable[[str, Tensor, Tensor], None],
+        apply: Callable[[Step, NDArray[Any]], Tensor] = Step.apply,
+    ) -> None:
+        """`apply` makes each tensor that changes. `observe` sees every one, before and after."""
+        mixture = self._recipe.mixture if is_llama_cpp_model(self.metadata) else None
+        is_blind = self._importance is None and apply is Step.apply
+        if mixture and is_blind and _NEEDS_IMPORTANCE.fullmatch(mixture):
+            raise ValueError(f"--format: {mixture} ruins a model unless it has --importance")
+
+        def produce(name: str) -> Tensor:
+            release_pages()  # those of the tensor before, which has been written by now
+            source = result = self.sources[name]()
+            if name in self.steps:
+                source = np.asarray(source)
+                result = apply(self.steps[name], source)
+            observe(name, source, result)
+            return result
+
+        planned = {
+            name: Entry(
+                partial(produce, name), step.format, step.shape, dtype=FLOATS.get(step.format)
+            )
+            if (step := self.steps.get(name))
+            else replace(entry, make=partial(produce, name))
+            for name, entry in self.sources.items()
+        }
+        if is_gguf(self.target):
+            write_gguf(self.target, planned, self._recipe.gguf_metadata(self.metadata, planned))
+        else:
+            write_safetensors(self.target, planned, as_text(self.metadata))
+
+    def _plan(self) -> dict[str, Step]:
+        recipe, steps = self._recipe, {}
+        transposed = transposed_weights({name: e.shape for name, e in self.sources.items()})
+        choices = recipe.choose(self.sources, self.metadata, self._importance is not None)
+        for name, (format, reason) in choices.items():
+            source = self.sources[name]
+            if reason:
+                self._note(f"{'Unchanged' if format == KEEP else format}, because {reason}", name)
+            if format == KEEP or recipe.is_done(source, format):
+                continue
+            steps[name] = step = Step(name, source.shape, format, recipe.options(format))
+            if source.dtype is None and format in FORMATS:
+                self._note(f"Quantized again, so the error adds to that of {source.format}", name)
+            if name in transposed and step.is_quantized:  # the model's code expects that shape
+                step.is_transposed = True
+                self._note("Stored as (K, N) and left that way, so their product is x @ q", name)
+        return steps
+
+    def _attach(self, file: Path) -> None:
+        importance = Importance(file)
+        quantized = [step for step in self.steps.values() if step.is_quantized]
+        if not any(step.name in importance for step in quantized):
+            example = f", such as {quoted(quantized[-1].name)}" if quantized else ""
+            raise ValueError(
+                f"--importance: {quoted(file)} names no tensor to be quantized{example}"
+            )
+        for step in quantized:
+            if step.is_transposed:  # a square one would take the vector, along the wrong axis
+                self._note("Their importance is by row, so all columns count alike", step.name)
+            elif step.name in importance:
+                importance.for_tensor(
+                    step.name, step.shape
+                )  # a bad vector stops us before the work
+                step.importance = importance
+            else:
+                self._note("Not in the importance file, so all columns count alike", step.name)
+
+    def _note(self, remark: str, name: str) -> None:
+        self.notes.setdefault(remark, []).append(name)
+
+
+def _states_architecture(source: Source, name: str) -> bool:
+    """Whether a config says what model this is. One that we can't write is refused."""
+    config = find_config(source, name)
+    if config is None or not (config.get("model_type") or config.get("architectures")):
+        return False
+    try:
+        describe_config(config)
+    except FormatError as error:
+        raise FormatError(f"{error}; --bare writes just the tensors") from None
+    return True
