@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..cpu import dense, pool
+from ..cpu.plan import Plan
 from . import gpu_linear, placement
 from .arguments import BFLOAT16, FLOAT_DTYPES, as_array, check_out, native, real_number
 from .array import QuantizedArray, Transposed
@@ -28,7 +29,7 @@ class _Plan(NamedTuple):
     shape: tuple[int, ...]
     dtype: _DType
     takes_scale: bool
-    product: dense.Product | None  # None if it is empty or NumPy's, or if `out` needs a stand-in
+    product: Plan | None  # None if it is empty or NumPy's, or if `out` needs a stand-in
 
 
 def matmul(
@@ -99,6 +100,7 @@ def matmul(
         (b.dtype, b.shape, b.strides),
         (out.dtype, out.shape, out.strides) if isinstance(out, np.ndarray) else None,
         dtype,
+        1.0 if scale is None else scale,
         pool.thread_count(),
     )
     if scale is not None and not takes_scale:
@@ -114,7 +116,7 @@ def matmul(
             return out
         result = out
 
-    product.run(a, b, result, 1.0 if scale is None else scale)
+    product(a, b, None, result)
     return result if shape or out is not None else result[()]
 
 
@@ -143,7 +145,12 @@ def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    a: ArrayLayout, b: ArrayLayout, out: ArrayLayout | None, dtype: _DType | None, threads: int
+    a: ArrayLayout,
+    b: ArrayLayout,
+    out: ArrayLayout | None,
+    dtype: _DType | None,
+    scale: float,
+    threads: int,
 ) -> _Plan:
     """All that follows from the layouts. Small products would take longer to plan than to run."""
     (a_dtype, a_shape, _), (b_dtype, b_shape, _) = a, b
@@ -160,23 +167,22 @@ def _plan(
 
     product = None
     if has_kernel and 0 not in shape:
-        views = (
-            _view(a, len(batch), has_rows=bool(rows), has_columns=True),
-            _view(b, len(batch), has_rows=True, has_columns=bool(columns)),
-            _view(out, len(batch), has_rows=bool(rows), has_columns=bool(columns)),
+        layouts = (
+            _as_matrices(a, has_rows=bool(rows), has_columns=True),
+            _as_matrices(b, has_rows=True, has_columns=bool(columns)),
+            _as_matrices(out, has_rows=bool(rows), has_columns=bool(columns)),
         )
-        lengths = (*rows, 1)[0], (*columns, 1)[0], a_shape[-1]
-        product = dense.plan_product(batch, *lengths, *views, result, threads)
+        product = dense.plan_matmul(*layouts, result, scale, False, threads)
     return _Plan(shape, result, result.kind not in "biu", product)
 
 
-def _view(layout: ArrayLayout, batch_axes: int, *, has_rows: bool, has_columns: bool) -> dense.View:
-    dtype, shape, given = layout
-    strides = [given[axis] if length > 1 else 0 for axis, length in enumerate(shape)]
-    column_stride = strides.pop() if has_columns else 0
-    row_stride = strides.pop() if has_rows else 0
-    batch_strides = (0,) * (batch_axes - len(strides)) + tuple(strides)
-    return dense.View(dtype, batch_strides, row_stride, column_stride)
+def _as_matrices(layout: ArrayLayout, *, has_rows: bool, has_columns: bool) -> ArrayLayout:
+    dtype, shape, strides = layout
+    if not has_columns:
+        shape, strides = (*shape, 1), (*strides, 0)
+    if not has_rows:
+        shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
+    return dtype, shape, strides
 
 
 def _contiguous_strides(shape: tuple[int, ...], stride: int) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
-"""Dense matrix products: one loop nest (`driver`) that calls small routines chosen by a `plan`."""
+"""Dense matrix products: one loop nest (`driver`) that calls small routines, chosen by a plan."""
 
 from .arithmetic import is_supported
-from .plan import Product, View, plan_product
+from .linear import PackedMatrix, pack, plan_packed
+from .matmul import plan_matmul
 
-__all__ = ["Product", "View", "is_supported", "plan_product"]
+__all__ = ["PackedMatrix", "is_supported", "pack", "plan_matmul", "plan_packed"]

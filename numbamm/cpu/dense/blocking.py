@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from ..._integers import ceildiv, round_up
 from ..pool import SCRATCH_BYTES
 from . import sizes
 from .arithmetic import Arithmetic
@@ -24,8 +25,8 @@ class Shape(NamedTuple):
 
     def count(self, task: "Shape") -> int:
         """The number of such tasks that cover this product."""
-        down, across = _parts(self.rows, task.rows), _parts(self.columns, task.columns)
-        return _parts(self.batch, task.batch) * down * across
+        down, across = ceildiv(self.rows, task.rows), ceildiv(self.columns, task.columns)
+        return ceildiv(self.batch, task.batch) * down * across
 
 
 class Blocks(NamedTuple):
@@ -47,7 +48,7 @@ def choose_blocks(
     batch, rows, columns, depth = shape
     work = batch * (max(rows, sizes.READING_COST) * columns * max(depth, 1) + sizes.PRODUCT_COST)
     threads = max(min(threads, work // sizes.THREAD_WORK), 1)
-    task_batch = _parts(batch, 2 * sizes.TASKS_PER_THREAD * threads) if threads > 1 else batch
+    task_batch = ceildiv(batch, 2 * sizes.TASKS_PER_THREAD * threads) if threads > 1 else batch
     if path is Path.PACKED:
         return _packed_blocks(arithmetic, shape, task_batch, holds_sums, threads)
     return _skinny_blocks(arithmetic, path, shape, task_batch, holds_sums, threads)
@@ -57,7 +58,7 @@ def _packed_blocks(
     arithmetic: Arithmetic, shape: Shape, task_batch: int, holds_sums: bool, threads: int
 ) -> Blocks:
     size, width = arithmetic.word_bytes, sizes.TILE_VECTORS * arithmetic.lanes
-    words = _even_step(arithmetic.words(shape.depth), sizes.BLOCK_DEPTH[size], LINE // size)
+    words = even_step(arithmetic.words(shape.depth), sizes.BLOCK_DEPTH[size], LINE // size)
     panel_stride = _odd_lines(words * width * size)
     most_step = min(sizes.B_BLOCK_BYTES // (words * width * size), 64) * width
     packed_a, a_stride = most_step // width * panel_stride, packed_row_bytes(arithmetic)
@@ -66,18 +67,16 @@ def _packed_blocks(
     most_rows = (room if holds_sums else room // 3) // a_stride
     if shape.columns <= most_step and shape.rows > 4 * sizes.NARROW_BLOCK_ROWS:
         most_rows = min(most_rows, sizes.NARROW_BLOCK_ROWS)
-    rows = _even_step(shape.rows, most_rows, sizes.TILE_ROWS)
+    rows = even_step(shape.rows, most_rows, sizes.TILE_ROWS)
     most_columns = (room // rows - a_stride - 2 * LINE) // size
-    columns = _even_step(
-        shape.columns, shape.columns + width if holds_sums else most_columns, width
-    )
+    columns = even_step(shape.columns, shape.columns + width if holds_sums else most_columns, width)
 
     task = Shape(task_batch, rows, columns, words * arithmetic.word_depth)
     if threads > 1:
         task = _shared(shape, task, width, threads)
     return Blocks(
         task=task,
-        column_step=_even_step(task.columns, most_step, width),
+        column_step=even_step(task.columns, most_step, width),
         panel_stride=panel_stride,
         packed_a=packed_a,
         packed_a_stride=a_stride,
@@ -91,19 +90,19 @@ def _shared(shape: Shape, largest: Shape, width: int, threads: int) -> Shape:
 
     def time(task: Shape) -> float:
         cost = task.rows * task.columns + sizes.PACKING_COST * (task.rows + task.columns)
-        return (_parts(shape.count(task), threads) + sizes.STRAGGLING) * cost
+        return (ceildiv(shape.count(task), threads) + sizes.STRAGGLING) * cost
 
     if largest.batch > 1:
         return largest
-    least_down = _parts(shape.rows, largest.rows)
-    least_across = _parts(shape.columns, largest.columns)
+    least_down = ceildiv(shape.rows, largest.rows)
+    least_across = ceildiv(shape.columns, largest.columns)
     tasks = []
     for down in range(least_down, least_down + threads + 1):
-        rows = _round_up(_parts(shape.rows, down), sizes.TILE_ROWS)
+        rows = round_up(ceildiv(shape.rows, down), sizes.TILE_ROWS)
         bands = shape.batch * down
-        least_turns = _parts(bands * least_across, threads)
-        for turns in least_turns, least_turns + 1, 2 * least_turns + 2:
-            columns = _round_up(_parts(shape.columns, turns * threads // bands), width)
+        least_waves = ceildiv(bands * least_across, threads)
+        for waves in least_waves, least_waves + 1, 2 * least_waves + 2:
+            columns = round_up(ceildiv(shape.columns, waves * threads // bands), width)
             tasks.append(Shape(1, rows, columns, largest.depth))
     return min(tasks, key=time)
 
@@ -122,16 +121,16 @@ def _skinny_blocks(
         if path is Path.DOTS
         else sizes.BLOCK_DEPTH[size]
     )
-    words = _even_step(arithmetic.words(shape.depth), most_words, 4 * LINE // size)
+    words = even_step(arithmetic.words(shape.depth), most_words, 4 * LINE // size)
 
     # A sweep reads along B's rows, so narrow tasks would break up its streams.
     share = threads * (sizes.TASKS_PER_THREAD if path is Path.DOTS and threads > 1 else 1)
     share = min(share, max(threads, shape.batch * shape.columns // sizes.LEAST_DOT_COLUMNS))
-    parts = _parts(shape.columns, sizes.SKINNY_SUMS_BYTES // (shape.rows * size))
+    parts = ceildiv(shape.columns, sizes.SKINNY_SUMS_BYTES // (shape.rows * size))
     if shape.batch < share:
-        parts = _round_up(parts, _parts(share, shape.batch))
+        parts = round_up(parts, ceildiv(share, shape.batch))
     unit = width if path is Path.SWEEPS else sizes.DOT_COLUMNS
-    columns = _round_up(_parts(shape.columns, parts), unit)
+    columns = round_up(ceildiv(shape.columns, parts), unit)
 
     a_stride = _odd_lines(words * size) if path is Path.DOTS else packed_row_bytes(arithmetic)
     in_place = holds_sums and path is Path.SWEEPS and shape.depth <= sizes.IN_PLACE_SWEEP_DEPTH
@@ -146,20 +145,12 @@ def _skinny_blocks(
     )
 
 
-def _parts(length: int, part: int) -> int:
-    return -(-length // part)
-
-
-def _round_up(length: int, unit: int) -> int:
-    return _parts(length, unit) * unit
-
-
-def _even_step(length: int, most: int, unit: int) -> int:
+def even_step(length: int, most: int, unit: int) -> int:
     """A multiple of `unit`, up to `most`, that cuts a length into few and nearly equal parts."""
     length = max(length, 1)
-    return _round_up(_parts(length, _parts(length, most - most % unit)), unit)
+    return round_up(ceildiv(length, ceildiv(length, most - most % unit)), unit)
 
 
 def _odd_lines(size: int) -> int:
     """A stride for rows of this size that spreads them over all of a cache's sets."""
-    return (_parts(size, LINE) | 1) * LINE
+    return (ceildiv(size, LINE) | 1) * LINE

@@ -4,25 +4,27 @@ A task owns a block of the result and goes through the whole depth in steps that
 the size of that block. So the number of threads changes no bit.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
+from ..._integers import ceildiv
 from ..kernel import Task, kernel
+from ..plan import Job, Place
 from ..simd import Bytes, Int64s, Pointer, Value, address_of, tile
 from .routine import call
 
 
 class Loops(NamedTuple):
-    """A plan's first words. Four follow for each batch axis: its length, then its three strides."""
+    """The numbers that steer the driver. Strides and offsets are in bytes."""
 
     rows: int
     columns: int
     depth: int
     last_depth: int  # that of the last product in the batch
-    batch: int
-    batch_axes: int
     # Strides of the arrays.
     a_row: int
     a_depth: int
@@ -33,31 +35,56 @@ class Loops(NamedTuple):
     # A task's share, and the steps that it takes.
     task_rows: int
     task_columns: int
-    task_batch: int
     depth_step: int
     column_step: int
-    # Offsets into the scratch, and strides there.
-    packed_a: int
+    # The operands and the sums, as `multiply` finds them.
     a_stride: int  # between packed rows; or in A, if it is not packed
     b_stride: int  # between panels, at the start of the scratch; or in B, if it is not packed
-    sums: int
-    sums_stride: int  # 0 if the sums are kept in `out`
-    sum_bytes: int
+    sums_row: int  # 0 if the sums are kept in `out`
+    sums_column: int  # 0 if each column step is finished before the next begins
     # Addresses of the routines. An operand with no packer is read where it lies.
-    pack_a: int
-    pack_b: int
     multiply: int
     finish: int
+    pack_a: int = 0
+    pack_b: int = 0
+    # Offsets into the scratch.
+    packed_a: int = 0
+    sums: int = 0
+    batch: int = 1
+    task_batch: int = 1
+    bias_row: int = 0  # the bias runs down the rows where the transposed product is computed
+    bias_column: int = 8
+    adds: int = 0  # whether the result is added to `out`
+    skipped: int = 0  # rows of a quantized B's first panel that are not B's
 
 
-_HEADER = len(Loops._fields)
+class Axis(NamedTuple):
+    """An axis of the batch: its length, and the three arrays' strides along it."""
+
+    length: int
+    a: int
+    b: int
+    out: int
+
+
+def product_job(
+    loops: Loops, arrays: Sequence[Place], scale: float = 1.0, axes: Sequence[Axis] = ()
+) -> Job:
+    """The job on (a, b, bias, out). The axes of the batch are given from the innermost."""
+    blocks = ceildiv(loops.rows, loops.task_rows) * ceildiv(loops.columns, loops.task_columns)
+    tasks = ceildiv(loops.batch, loops.task_batch) * blocks
+    words = np.fromiter(itertools.chain(loops, *axes), np.int64)
+    return _driver().job(tasks, words, *arrays, len(axes), scale)
+
+
+_LOOP_WORDS, _AXIS_WORDS = len(Loops._fields), len(Axis._fields)
 _UNSCALED = int(np.float64(1).view(np.int64))
 _address = tile(address_of)
 
 
 @tile
-def _header(plan: Pointer) -> tuple[Value, ...]:
-    return tuple(plan[place] for place in range(_HEADER))
+def _loop_words(words: Pointer) -> tuple[Value, ...]:
+    return tuple(words[place] for place in range(_LOOP_WORDS))
 
 
 @tile
@@ -66,29 +93,36 @@ def _bits(number: Value) -> Value:
 
 
 @kernel
-def driver() -> Task:
+def _driver() -> Task:
+    """`out = scale * (a @ b) + bias`. `words` holds `Loops`, then an `Axis` for each of `axes`."""
+
     @njit
     def task(
-        index: int, scratch: Bytes, plan: Int64s, a: Bytes, b: Bytes, out: Bytes, scale: float
+        index: int,
+        scratch: Bytes,
+        words: Int64s,
+        a: Bytes,
+        b: Bytes,
+        bias: Bytes,
+        out: Bytes,
+        axes: int,
+        scale: float,
     ) -> None:
-        loops = Loops(*_header(plan))
-        across = _parts(loops.columns, loops.task_columns)
-        down = _parts(loops.rows, loops.task_rows)
+        loops = Loops(*_loop_words(words))
+        across = ceildiv(loops.columns, loops.task_columns)
+        down = ceildiv(loops.rows, loops.task_rows)
         left, top = index % across * loops.task_columns, index // across % down * loops.task_rows
-        rows = min(loops.task_rows, loops.rows - top)
-        columns = min(loops.task_columns, loops.columns - left)
         first = index // (across * down) * loops.task_batch
         for item in range(first, min(first + loops.task_batch, loops.batch)):
             depth = loops.last_depth if item == loops.batch - 1 else loops.depth
-            a_at = _address(a) + top * loops.a_row
-            b_at = _address(b) + left * loops.b_column
-            out_at = _address(out) + top * loops.out_row + left * loops.out_column
-            for axis in range(_HEADER, _HEADER + 4 * loops.batch_axes, 4):
-                item, place = divmod(item, plan[axis])
-                a_at += place * plan[axis + 1]
-                b_at += place * plan[axis + 2]
-                out_at += place * plan[axis + 3]
-            _block(loops, _address(scratch), a_at, b_at, out_at, rows, columns, depth, _bits(scale))
+            a_at, b_at, out_at = _address(a), _address(b), _address(out)
+            for axis in range(_LOOP_WORDS, _LOOP_WORDS + _AXIS_WORDS * axes, _AXIS_WORDS):
+                item, place = divmod(item, words[axis])
+                a_at += place * words[axis + 1]
+                b_at += place * words[axis + 2]
+                out_at += place * words[axis + 3]
+            arrays = a_at, b_at, _address(bias), out_at
+            _block(loops, _address(scratch), arrays, top, left, depth, _bits(scale))
 
     return task
 
@@ -97,41 +131,40 @@ def driver() -> Task:
 def _block(
     loops: Loops,
     scratch: int,
-    a: int,
-    b: int,
-    out: int,
-    rows: int,
-    columns: int,
+    arrays: tuple[int, int, int, int],
+    top: int,
+    first_column: int,
     whole_depth: int,
     scale: int,
 ) -> None:
-    packed_a, a_stride = scratch + loops.packed_a, loops.a_stride
-    in_place = loops.sums_stride == 0
-    sums = out if in_place else scratch + loops.sums
-    sums_stride = loops.out_row if in_place else loops.sums_stride
-    for step in range(max(_parts(whole_depth, loops.depth_step), 1)):  # no depth gives zeros
+    """The task's block of one product, whose corner is at row `top` and `first_column`."""
+    a, b, bias, out = arrays
+    rows = min(loops.task_rows, loops.rows - top)
+    columns = min(loops.task_columns, loops.columns - first_column)
+    in_place = loops.sums_row == 0
+    for step in range(max(ceildiv(whole_depth, loops.depth_step), 1)):  # no depth gives zeros
         done = step * loops.depth_step
         depth = min(loops.depth_step, whole_depth - done)
-        a_at = a + done * loops.a_depth
+        a_at = a + top * loops.a_row + done * loops.a_depth
         if loops.pack_a:
-            call(loops.pack_a, (a_at, loops.a_row, loops.a_depth, rows, depth, packed_a, a_stride))
-            a_at = packed_a
-        for part in range(_parts(columns, loops.column_step)):
-            left = part * loops.column_step
-            count = min(loops.column_step, columns - left)
+            source = a_at, loops.a_row, loops.a_depth, rows, depth
+            a_at = scratch + loops.packed_a
+            call(loops.pack_a, source, (a_at, loops.a_stride))
+        for part in range(ceildiv(columns, loops.column_step)):
+            offset = part * loops.column_step
+            left, count = first_column + offset, min(loops.column_step, columns - offset)
             b_at = b + done * loops.b_depth + left * loops.b_column
             if loops.pack_b:
                 source = b_at, loops.b_column, loops.b_depth, count, depth
-                call(loops.pack_b, source + (scratch, loops.b_stride))  # noqa: RUF005
                 b_at = scratch
-            sums_at = sums + left * loops.sum_bytes
-            operands = a_at, a_stride, b_at, loops.b_stride, rows, count, depth
-            call(loops.multiply, operands + (sums_at, sums_stride, int(done == 0)))  # noqa: RUF005
-            if done + depth == whole_depth and (scale != _UNSCALED or not in_place):
-                target = out + left * loops.out_column, loops.out_row, loops.out_column
-                call(loops.finish, (sums_at, sums_stride, rows, count, scale) + target)  # noqa: RUF005
-
-
-@njit
-def _parts(length: int, part: int) -> int:
-    return (length + part - 1) // part
+                call(loops.pack_b, source, (b_at, loops.b_stride, left, loops.skipped))
+            out_at = out + top * loops.out_row + left * loops.out_column
+            sums_at = scratch + loops.sums + offset * loops.sums_column
+            sums = (out_at, loops.out_row) if in_place else (sums_at, loops.sums_row)
+            operands = a_at, loops.a_stride, b_at, loops.b_stride, rows, count, depth
+            call(loops.multiply, operands, sums, (int(done == 0),))
+            if done + depth == whole_depth and (scale != _UNSCALED or bias or not in_place):
+                bias_at = bias + top * loops.bias_row + left * loops.bias_column if bias else 0
+                terms = scale, bias_at, loops.bias_row, loops.bias_column, loops.adds
+                target = out_at, loops.out_row, loops.out_column
+                call(loops.finish, sums, (rows, count), terms, target)

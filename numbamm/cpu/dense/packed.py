@@ -45,7 +45,7 @@ def multiply_packed(
             lambda word, index: (panel + word * width + index * lanes).load(lanes),
             words,
             unroll=_UNROLL if (height, vectors) == (TILE_ROWS, TILE_VECTORS) else 1,
-            fetch=wanted if height == TILE_ROWS else None,
+            fetch=lambda word: (wanted.cast(arithmetic.sum) + word).prefetch(2),
         )
 
     for row in loop(rows, step=TILE_ROWS):

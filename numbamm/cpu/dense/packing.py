@@ -8,17 +8,18 @@ which holds its lines' first words, then their second words, and so on.
 import numpy as np
 
 from ..simd import Pointer, Value, Var, constant, loop, minimum, transpose, when, where
-from .arithmetic import Reader
+from .arithmetic import DType, Reader
 from .routine import routine
-from .sizes import TILE_VECTORS, TRANSPOSED_LINES
+from .sizes import TRANSPOSED_LINES
 
 _AHEAD = 8  # runs of adjacent elements between the one being read and the one being fetched
 
 
 @routine
-def pack(
+def pack_lines(
     reader: Reader,
-    in_panels: bool,
+    width: int,
+    dtype: DType,
     /,
     source: Pointer,
     line_stride: Value,
@@ -28,28 +29,31 @@ def pack(
     target: Pointer,
     target_stride: Value,
 ) -> None:
-    """`target_stride` is the bytes from row to row, or from panel to panel."""
+    """To panels of `width` lines, or to rows if that is 0, with words stored as `dtype`.
+
+    `target_stride` is the bytes from panel to panel, or from row to row.
+    """
     arithmetic, size = reader.arithmetic, reader.stored.itemsize
     lanes, word_depth = arithmetic.lanes, arithmetic.word_depth
-    width = TILE_VECTORS * lanes
+    in_panels = width > 0
     words, whole_words = arithmetic.words(depth), depth // word_depth
 
     def place(line: Value, word: Value) -> Pointer:
         if in_panels:  # unsigned, so that the division is a shift and a mask
             index = line.to(np.uint64)
             line, word = (index // width).to(np.int64), word * width + (index % width).to(np.int64)
-        return (target + line * target_stride).cast(arithmetic.sum) + word
+        return (target + line * target_stride).cast(dtype) + word
 
     def store(vectors: list[Value], line: Value, word: Value) -> None:
         corner = place(line, word)
         for index, vector in enumerate(transpose(vectors) if len(vectors) > 1 else vectors):
-            step = width * arithmetic.word_bytes if in_panels else target_stride
-            (corner.cast(np.uint8) + step * index).cast(arithmetic.sum).store(vector)
+            step = width * dtype.itemsize if in_panels else target_stride
+            (corner.cast(np.uint8) + step * index).cast(dtype).store(vector)
 
     if in_panels:
         with when(lines % width != 0):  # stale bytes could be subnormal, and so slow
             for word in loop(words):
-                for vector in range(TILE_VECTORS):
+                for vector in range(width // lanes):
                     (place(lines - lines % width, word) + vector * lanes).store(arithmetic.zeros())
 
     # Vectors cover a corner of the block, in squares if they have to be transposed.

@@ -47,8 +47,8 @@ def routine(body: Callable[..., None]) -> Callable[..., int]:
 
 
 @intrinsic
-def call(_context: Any, address: Any, arguments: Any) -> tuple[Any, Callable[..., Any]]:
-    """In `@njit` code: call a routine with a tuple of int64."""
+def call(_context: Any, address: Any, *groups: Any) -> tuple[Any, Callable[..., Any]]:
+    """In `@njit` code: call a routine with some tuples of int64, which are joined."""
 
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
         words = cgutils.alloca_once_value(builder, values[1])
@@ -57,4 +57,5 @@ def call(_context: Any, address: Any, arguments: Any) -> tuple[Any, Callable[...
         builder.call(builder.inttoptr(values[0], entry.as_pointer()), [words, word(0), word(0)])
         return context.get_dummy_value()
 
-    return types.none(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+    arguments = [types.UniTuple(types.int64, len(group)) for group in groups]
+    return types.none(types.int64, types.StarArgTuple.from_types(arguments)), emit

@@ -30,6 +30,13 @@ FETCH_AHEAD = 384  # bytes
 SLICED_BYTES = 4 << 20
 LEAST_SLICE_DEPTH, MOST_SLICES = 256, 16
 
+# The product with a `PackedMatrix`.
+STREAMS = 4  # a core reads memory fastest from several far-apart places
+STREAM_ROWS = (isa.registers - 1) // (STREAMS + 1)  # in a tile
+STREAM_BLOCK_DEPTH = 128  # a block of weights stays in the first cache while rows pass over it
+STREAM_TASK_ROWS = 96
+STREAM_TASKS_PER_THREAD = 4
+
 # Threads. Work is counted in multiply-adds.
 READING_COST = 4  # of an element of B, however few rows use it
 PRODUCT_COST = 1000  # of one product in a batch, however small

@@ -3,6 +3,7 @@
 The cuts depend on the shape alone, so the number of threads still changes no bit.
 """
 
+from ..._integers import ceildiv, round_up
 from ..simd import Pointer, Value, Var, loop
 from . import sizes
 from .arithmetic import Arithmetic
@@ -18,8 +19,8 @@ def cut_in_depth(arithmetic: Arithmetic, shape: Shape, element_bytes: int) -> Sh
     fits = columns * arithmetic.word_bytes <= sizes.SKINNY_SUMS_BYTES
     if batch * rows > 1 or count < 2 or not (large and fits):
         return None
-    step = -(-depth // (count * sizes.BAND)) * sizes.BAND
-    return Shape(-(-depth // step), 1, columns, step)
+    step = round_up(ceildiv(depth, count), sizes.BAND)
+    return Shape(ceildiv(depth, step), 1, columns, step)
 
 
 @routine

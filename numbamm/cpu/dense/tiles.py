@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._integers import ceildiv
 from ..simd import (
     Pointer,
     Value,
     Var,
     address_of,
+    cases,
     constant,
     isa,
     loop,
+    minimum,
     pointer_at,
     stack,
     when,
@@ -51,6 +54,16 @@ class Sums(NamedTuple):
             place.store(total.value)
 
 
+def bands(rows: Value, tallest: int) -> Iterator[tuple[Value, int]]:
+    """Use as `for top, height in bands(...)`. They are near equal, since a low tile is slow."""
+    count = ceildiv(rows, tallest)
+    low, taller = rows // count, rows % count
+    for band in loop(count):
+        top = band * low + minimum(band, taller)
+        for height in cases(where(band < taller, low + 1, low), range(1, tallest + 1)):
+            yield top, height
+
+
 def multiply_tile(
     arithmetic: Arithmetic,
     rows: int,
@@ -61,11 +74,11 @@ def multiply_tile(
     words: Value | int,
     *,
     unroll: int = 1,
-    fetch: Pointer | None = None,
+    fetch: Callable[[Value], None] | None = None,
 ) -> list[list[Value]]:
     """Sums of rows of A times B, of which `load_b(word, index)` gives a vector.
 
-    A constant number of words is unrolled in full. Otherwise as many are fetched from `fetch`.
+    A constant number of words is unrolled in full. Otherwise `fetch(word)` starts each step.
     """
     totals = [[Var(arithmetic.zeros()) for _ in range(vectors)] for _ in range(rows)]
 
@@ -84,7 +97,7 @@ def multiply_tile(
         whole = words - words % unroll
         for word in loop(whole, step=unroll):
             if fetch is not None:
-                (fetch.cast(arithmetic.sum) + word).prefetch(2)
+                fetch(word)
             for offset in range(unroll):
                 step(word + offset)
         for word in loop(words, start=whole) if unroll > 1 else ():

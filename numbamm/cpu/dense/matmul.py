@@ -1,24 +1,23 @@
-"""From shapes, strides and dtypes to the words that steer the driver."""
+"""Planning `a @ b`: from shapes, strides and dtypes to a path and its routines."""
 
 import functools
-import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..kernel import Kernel
+from ..plan import WORK, Place, Plan, arguments
 from . import sizes
 from .arithmetic import Arithmetic, DType, Reader
 from .blocking import Path, Shape, choose_blocks
 from .dots import multiply_dots
-from .driver import Loops, driver
+from .driver import Axis, Loops, product_job
 from .finish import Writer, finish
 from .packed import multiply_packed
-from .packing import pack
+from .packing import pack_lines
 from .slices import add_slices, cut_in_depth
 from .sweeps import multiply_sweeps
+
+ArrayLayout: TypeAlias = tuple[DType, tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
+_A, _B, _BIAS, _OUT = arguments(4)
 
 
 class View(NamedTuple):
@@ -29,35 +28,15 @@ class View(NamedTuple):
     row_stride: int
     column_stride: int
 
+    @classmethod
+    def of(cls, layout: ArrayLayout, axes: int) -> "View":
+        dtype, shape, given = layout
+        strides = [0] * (axes - len(shape))
+        strides += [given[axis] if length > 1 else 0 for axis, length in enumerate(shape)]
+        return cls(dtype, tuple(strides[:-2]), *strides[-2:])
+
     def transposed(self) -> "View":
         return View(self.dtype, self.batch_strides, self.column_stride, self.row_stride)
-
-
-class Product(NamedTuple):
-    kernel: Kernel
-    tasks: int
-    words: NDArray[np.int64]
-    swapped: bool
-    slice_bytes: int = 0  # if it is cut in depth: the room for the slices' sums,
-    total: NDArray[np.int64] | None = None  # and the words that add them up
-
-    def run(self, a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], scale: float) -> None:
-        kernel, tasks, words, swapped, slice_bytes, total = self
-        if swapped:
-            a, b = b, a
-        if total is None:
-            kernel.run(tasks, words, a, b, out, scale)
-        else:
-            slices = np.empty(slice_bytes, np.uint8)
-            kernel.run(tasks, words, a, b, slices, 1.0)
-            kernel.run(1, total, None, slices, out, scale)
-
-
-class _Axis(NamedTuple):
-    length: int
-    a: int
-    b: int
-    out: int
 
 
 class _OperandRoutines(NamedTuple):
@@ -67,22 +46,30 @@ class _OperandRoutines(NamedTuple):
     sweeps: int
 
 
-def plan_product(
-    batch: tuple[int, ...],
-    rows: int,
-    columns: int,
-    depth: int,
-    a: View,
-    b: View,
-    out: View,
+@functools.lru_cache(1024)
+def plan_matmul(
+    a_layout: ArrayLayout,
+    b_layout: ArrayLayout,
+    out_layout: ArrayLayout,
     result: DType,
+    scale: float,
+    has_bias: bool,
     threads: int,
-) -> Product:
-    """Plan `out = a @ b`. `out` must not be empty, nor overlap itself or an operand."""
+) -> Plan:
+    """A plan of (a, b, bias, out) for `out = scale * (a @ b) + bias`, computed as `result`.
+
+    Each array has at least two axes, and `out` overlaps neither itself nor an operand. The bias is
+    a float64 for each column.
+    """
+    lengths = out_layout[1]
+    if 0 in lengths:
+        return Plan([])
+    a, b, out = (View.of(layout, len(lengths)) for layout in (a_layout, b_layout, out_layout))
+    (*batch, rows, columns), depth = lengths, a_layout[1][-1]
     arithmetic, for_a, for_b, packed, finisher, adder = _routines(
         a.dtype, b.dtype, result, out.dtype
     )
-    every_axis = map(_Axis, batch, a.batch_strides, b.batch_strides, out.batch_strides)
+    every_axis = map(Axis, batch, a.batch_strides, b.batch_strides, out.batch_strides)
     axes = [axis for axis in every_axis if axis.length > 1][::-1]
 
     # Matrices that share B and follow each other in memory are more rows of one product.
@@ -105,7 +92,7 @@ def plan_product(
     if swapped:
         a, b, out = b.transposed(), a.transposed(), out.transposed()
         path, rows, columns, for_a, for_b = other, columns, rows, for_b, for_a
-        axes = [_Axis(axis.length, axis.b, axis.a, axis.out) for axis in axes]
+        axes = [Axis(axis.length, axis.b, axis.a, axis.out) for axis in axes]
 
     shape = Shape(math.prod(axis.length for axis in axes), rows, columns, depth)
     holds_sums = out.dtype == result == arithmetic.sum and out.column_stride == result.itemsize
@@ -126,7 +113,6 @@ def plan_product(
         depth=depth,
         last_depth=depth,
         batch=shape.batch,
-        batch_axes=len(axes),
         a_row=a.row_stride,
         a_depth=a.column_stride,
         b_depth=b.row_stride,
@@ -142,30 +128,35 @@ def plan_product(
         a_stride=a.row_stride if reads_a else blocks.packed_a_stride,
         b_stride=b_stride,
         sums=blocks.sums,
-        sums_stride=blocks.sums_stride,
-        sum_bytes=arithmetic.word_bytes,
+        sums_row=blocks.sums_stride,
+        sums_column=arithmetic.word_bytes,
         pack_a=0 if reads_a else for_a.pack_rows,
         pack_b=pack_b,
         multiply=multiply,
         finish=finisher,
+        bias_row=8 if swapped else 0,
+        bias_column=0 if swapped else 8,
     )
+    arrays = *((_B, _A) if swapped else (_A, _B)), _BIAS if has_bias else None, _OUT
     if sliced:
-        return _sliced_product(loops, sliced, sliced.count(blocks.task), swapped, adder)
-    return Product(driver(), shape.count(blocks.task), _words(loops, *axes), swapped)
+        return _plan_slices(loops, sliced, adder, arrays, scale)
+    return Plan([product_job(loops, arrays, scale, axes)])
 
 
-def _sliced_product(loops: Loops, sliced: Shape, tasks: int, swapped: bool, adder: int) -> Product:
+def _plan_slices(
+    loops: Loops, sliced: Shape, adder: int, arrays: tuple[Place, ...], scale: float
+) -> Plan:
+    """The slices' sums go to the workspace, and a second job adds them up."""
     count, _, columns, depth = sliced
-    stride = columns * loops.sum_bytes
+    stride = columns * loops.sums_column
     parts = loops._replace(
         depth=depth,
         last_depth=loops.depth - (count - 1) * depth,
         batch=count,
-        batch_axes=1,
-        out_column=loops.sum_bytes,
-        sums_stride=0,
+        out_column=loops.sums_column,
+        sums_row=0,
     )
-    axis = _Axis(count, depth * loops.a_depth, depth * loops.b_depth, stride)
+    axis = Axis(count, depth * loops.a_depth, depth * loops.b_depth, stride)
     total = loops._replace(
         last_depth=count,
         depth_step=count,
@@ -173,15 +164,16 @@ def _sliced_product(loops: Loops, sliced: Shape, tasks: int, swapped: bool, adde
         column_step=columns,
         b_stride=stride,
         sums=0,
-        sums_stride=stride,
+        sums_row=stride,
         pack_a=0,
         multiply=adder,
     )
-    return Product(driver(), tasks, _words(parts, axis), swapped, count * stride, _words(total))
-
-
-def _words(loops: Loops, *axes: _Axis) -> NDArray[np.int64]:
-    return np.fromiter(itertools.chain(loops, *axes), np.int64)
+    a, b, bias, out = arrays
+    jobs = [
+        product_job(parts, (a, b, None, WORK), axes=[axis]),
+        product_job(total, (None, WORK, bias, out), scale),
+    ]
+    return Plan(jobs, count * stride)
 
 
 def _choose_path(arithmetic: Arithmetic, rows: int, columns: int, depth: int, b: View) -> Path:
@@ -211,7 +203,10 @@ def _routines(
     arithmetic = Arithmetic.choose(a, b, result)
     for_a, for_b = (
         _OperandRoutines(
-            pack(reader, False), pack(reader, True), multiply_dots(reader), multiply_sweeps(reader)
+            pack_lines(reader, 0, arithmetic.sum),
+            pack_lines(reader, sizes.TILE_VECTORS * arithmetic.lanes, arithmetic.sum),
+            multiply_dots(reader),
+            multiply_sweeps(reader),
         )
         for reader in (Reader.choose(arithmetic, stored, result) for stored in (a, b))
     )

@@ -1,0 +1,80 @@
+"""The dense plans that `nmm.matmul` alone doesn't reach, beside NumPy in float64."""
+
+import pickle
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from numpy.lib.stride_tricks import sliding_window_view
+
+from numbamm.cpu import dense
+
+WEIGHT_DTYPES = [np.float32, np.float16, bfloat16]
+
+
+def among_nans(values):
+    """A copy with NaN on either side, and the whole buffer."""
+    whole = np.full(values.size + 256, np.nan, np.float32)
+    whole[128:-128] = values.ravel()
+    return whole[128:-128].reshape(values.shape), whole
+
+
+def times_packed(x, matrix, threads=2):
+    out = np.empty((len(x), matrix.shape[0]), np.float32)
+    dense.plan_packed(matrix, len(x), matrix.shape[1], False, threads)(x, None, out)
+    return out
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_the_product_with_packed_weights(rng, dtype):
+    for _ in range(80):
+        rows = int(rng.choice([1, 2, 3, 4, 7, 13, 96, 97, 200]))
+        outputs, depth = map(int, rng.choice([1, 7, 32, 33, 64, 128, 129, 300, 600], 2))
+        hop, add = int(rng.choice([depth, 1, 5])), rng.random() < 0.5
+        weight = rng.standard_normal((outputs, depth)).astype(dtype, order=rng.choice(["C", "F"]))
+        bias = rng.random(outputs) if rng.random() < 0.5 else None
+        x, _ = among_nans(rng.standard_normal((rows - 1) * hop + depth))
+        out, whole = among_nans(rng.random((rows, outputs)) + (0 if add else np.nan))
+        want = sliding_window_view(x.astype(float), depth)[::hop] @ weight.astype(float).T
+        want += (out if add else 0) + (0 if bias is None else bias)
+        dense.plan_packed(dense.pack(weight), rows, hop, add, 2)(x, bias, out)
+        np.testing.assert_allclose(out, want, atol=1e-4)
+        assert np.isnan(whole).sum() == 256
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+def test_a_row_has_the_same_bits_in_any_company(rng, dtype):
+    matrix = dense.pack(rng.standard_normal((200, 1100)).astype(dtype))
+    x = rng.standard_normal((300, 1100), np.float32)
+    whole = times_packed(x, matrix, 1)
+    for threads, rows in (3, 300), (7, 40), *((2, rows) for rows in range(1, 9)):
+        assert np.array_equal(times_packed(x[-rows:], matrix, threads), whole[-rows:])
+
+
+@pytest.mark.parametrize("shape", [(70, 33), (0, 5), (5, 0)])
+def test_packed_weights_survive_pickling(rng, shape):
+    weight = rng.integers(-9, 9, shape).astype(np.float32)
+    x = rng.integers(-9, 9, (3, shape[1])).astype(np.float32)
+    assert np.array_equal(
+        times_packed(x, pickle.loads(pickle.dumps(dense.pack(weight)))), x @ weight.T
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    "shape", [(1, 300, 70), (300, 300, 3), (70, 600, 200), (1, 2100, 1030), (1030, 2100, 1)]
+)
+def test_a_bias_is_added_before_rounding(rng, dtype, shape):
+    m, k, n = shape
+    a, b = (rng.integers(-3, 4, size).astype(dtype) for size in ((m, k), (k, n)))
+    bias = rng.integers(-4000, 4000, n) / 4
+    want = (0.5 * (a.astype(float) @ b.astype(float)) + bias).astype(dtype)
+    for order in "CF":
+        arrays = (
+            np.asarray(a, order=order),
+            np.asarray(b, order=order),
+            np.empty((m, n), dtype, order),
+        )
+        layouts = [(array.dtype, array.shape, array.strides) for array in arrays]
+        dense.plan_matmul(*layouts, np.dtype(dtype), 0.5, True, 2)(*arrays[:2], bias, arrays[2])
+        assert np.array_equal(arrays[2], want)
