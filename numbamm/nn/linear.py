@@ -5,25 +5,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..formats.families import WHOLE_SPANS
 from ..ops.arguments import float_dtype
 from ..ops.array import QuantizedArray
 from ..ops.operands import on_host
 from ..ops.quantize import quantize
 from ..ops.routing import Routes, as_indices, check_routes
+from .delta import add_delta
 from .stats import InputStats
 from .weights import (
     Weight,
     as_floats,
     as_reals,
     beside,
-    host_floats,
     project,
     project_experts,
-    rounded_sum,
     rows_of,
     to_floats,
-    working_dtype,
 )
 
 
@@ -239,43 +236,23 @@ class Linear(_Layer):
         ----------
         delta : float array of the weight's shape
         format : str, optional
-            The format of the sum. By default it is stored as the weight is, which loses any part
-            of `delta` that is much smaller than the format's steps. Groups become the nearest
-            that `quantize` makes, and a format that it can't make needs another named here.
+            The format of the sum, or "float32" to keep all of `delta`. By default it is stored as
+            the weight is. Groups become the nearest that `quantize` makes, and a format that it
+            can't make needs another named here.
         importance, bits, group_size : optional
             As in `quantize`.
+
+        Raises
+        ------
+        ValueError
+            No format was named, and the weight's own is too coarse to hold `delta`.
         """
         call, weight = self._name("with_delta"), self._weight
         delta = as_floats(call, "delta", on_host(delta))
         if delta.shape != weight.shape:
             raise ValueError(f"{call}: delta must have shape {weight.shape}, got {delta.shape}")
-        total = host_floats(weight, working_dtype(weight, delta))
-
-        if format is None and not isinstance(weight, QuantizedArray):
-            if any(option is not None for option in (importance, bits, group_size)):
-                raise ValueError(
-                    f"{call}: the weight is dense, so importance, bits and group_size need a format"
-                )
-            total = rounded_sum(total, delta, weight.dtype)
-            if not np.isfinite(total).all():
-                raise ValueError(f"{call}: weight + delta must be finite in {total.dtype}")
-            return Linear(beside(weight, total), self._bias, exact=self._exact)
-
-        if format is None and isinstance(weight, QuantizedArray):
-            format, layout = weight.format, weight._storage.layout
-            bits = layout.bits if bits is None else bits
-            if not layout.encodable:
-                raise ValueError(
-                    f"{call}: quantize can't make {format}, so name the sum's format, such as"
-                    " format='q8_0'"
-                )
-            if group_size is None and layout.parameters:  # the nearest that quantize makes
-                group_size = max(layout.scale_span, min(WHOLE_SPANS))
-        assert format is not None
-        layer = Linear(rounded_sum(total, delta, total.dtype), self._bias, exact=self._exact)
-        layer.quantize_in_place(format, importance=importance, bits=bits, group_size=group_size)
-        layer._weight = beside(weight, layer._weight)
-        return layer
+        total = add_delta(call, weight, delta, format, importance, bits, group_size)
+        return Linear(beside(weight, total), self._bias, exact=self._exact)
 
     def begin_track_stats(self) -> None:
         """Start measuring the inputs of `forward` and `gather_forward`, from any thread."""

@@ -89,8 +89,8 @@ class LoraLinear:
     def merge(self, **options: Any) -> Any:
         """A new layer with the adapter added to its weights: `base.with_delta(delta(), **options)`.
 
-        Stacked adapters are all merged, with one rounding. A coarse format can round most of a
-        small adapter away; pass a finer one, such as `format="q8_0"`, or run unmerged.
+        Stacked adapters are all merged, with one rounding. If the base's own format or dtype would
+        round the adapter away, this is a ValueError; `format="float32"` keeps all of it.
         """
         base, delta = self._base, on_host(self.delta())
         while isinstance(base, LoraLinear):

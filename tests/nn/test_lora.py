@@ -44,6 +44,23 @@ def test_a_stack_is_merged_with_one_rounding(parts, options):
     assert_array_equal(outer.merge(**options).weight.to_blocks(), expected.to_blocks())
 
 
+@pytest.mark.parametrize(("kind", "scale"), [("q4_0", 3e-3), ("q8_0", 1e-4), ("bfloat16", 1e-5)])
+def test_a_small_adapter_is_never_rounded_away(rng, kind, scale):
+    weight, a, b = rng.normal(size=(16, 64)), rng.normal(size=(4, 64)), rng.normal(size=(16, 4))
+    base = nmm.Linear(weight.astype(kind) if kind == "bfloat16" else nmm.quantize(weight, kind))
+    lora = LoraLinear(base, a, b, scale=scale)
+    for merge in lora.merge, lambda: base.with_delta(lora.delta()):
+        with pytest.raises(ValueError, match=f"{kind} is too coarse.*unmerged.*format='float32'"):
+            merge()
+    change = lora.merge(format="float32").weight - base.dequantize()
+    assert_allclose(change, scale * b @ a, atol=3e-7)
+
+
+def test_an_untrained_adapter_changes_nothing(rng):
+    base = nmm.Linear(nmm.quantize(rng.normal(size=(16, 64)), "q4_0"))
+    assert LoraLinear(base, np.ones((4, 64)), np.zeros((16, 4))).merge().weight is base.weight
+
+
 def test_the_inner_product_may_exceed_float16():
     x, a = np.full(2, 300, np.float16), np.full((1, 2), 300, np.float16)
     result = LoraLinear(Identity(), a, np.ones((2, 1), np.float16), scale=0.001)(x)

@@ -1,0 +1,94 @@
+"""Adding a change, such as an adapter's, to weights that may be too coarse to hold it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..formats.families import WHOLE_SPANS
+from ..ops.array import QuantizedArray
+from ..ops.quantize import quantize
+from .weights import Weight, host_floats, rounded_sum, working_dtype
+
+# A change survives if the weights move this far along it, and end up this close to their goal.
+_LEAST_KEPT, _MOST_ERROR = 0.9, 0.5
+
+
+def add_delta(
+    call: str,
+    weight: Weight,
+    delta: NDArray[Any],
+    format: str | None,
+    importance: ArrayLike | None,
+    bits: int | None,
+    group_size: int | None,
+) -> Weight:
+    """`weight + delta` on the host, in `format` or else stored as `weight` is."""
+    old = host_floats(weight, working_dtype(weight, delta))
+    total = rounded_sum(old.copy(), delta, old.dtype)
+    new: Weight
+    if format == "float32" or (format is None and not isinstance(weight, QuantizedArray)):
+        if any(option is not None for option in (importance, bits, group_size)):
+            raise ValueError(
+                f"{call}: the sum is dense, so importance, bits and group_size need a format"
+            )
+        dtype = (
+            np.dtype(np.float32) if format or isinstance(weight, QuantizedArray) else weight.dtype
+        )
+        new = rounded_sum(total, None, dtype)
+        if not np.isfinite(new).all():
+            raise ValueError(f"{call}: weight + delta must be finite in {new.dtype}")
+        if dtype.itemsize > 2:  # as fine as the products themselves
+            return new
+    elif format is not None:
+        return quantize(total, format, importance=importance, bits=bits, group_size=group_size)
+    else:
+        assert isinstance(weight, QuantizedArray)
+        new = _quantized_like(call, weight, total, importance, bits, group_size)
+        if not delta.any() and importance is None and bits is None and group_size is None:
+            return weight  # quantizing again can move weights that were to stay
+    _check_survival(call, old, new, delta)
+    return new
+
+
+def _quantized_like(
+    call: str,
+    weight: QuantizedArray,
+    total: NDArray[Any],
+    importance: ArrayLike | None,
+    bits: int | None,
+    group_size: int | None,
+) -> QuantizedArray:
+    layout = weight._storage.layout
+    if not layout.encodable:
+        raise ValueError(
+            f"{call}: quantize can't make {weight.format}, so name the sum's format, such as"
+            " format='q8_0'"
+        )
+    if group_size is None and layout.parameters:  # the nearest that quantize makes
+        group_size = max(layout.scale_span, min(WHOLE_SPANS))
+    bits = layout.bits if bits is None else bits
+    return quantize(total, weight.format, importance=importance, bits=bits, group_size=group_size)
+
+
+def _check_survival(call: str, old: NDArray[Any], new: Weight, delta: NDArray[Any]) -> None:
+    """A change of less than half a step leaves a weight where it was."""
+    wanted = delta.astype(old.dtype, copy=False)
+    missed = host_floats(new, old.dtype)
+    missed -= old
+    missed -= wanted
+    if not (size := _dot(wanted, wanted)):
+        return
+    kept, error = 1 + _dot(missed, wanted) / size, math.sqrt(_dot(missed, missed) / size)
+    if kept < _LEAST_KEPT or error > _MOST_ERROR:
+        kind = new.format if isinstance(new, QuantizedArray) else new.dtype
+        raise ValueError(
+            f"{call}: {kind} is too coarse for this change: {kept:.0%} of it would survive, with an"
+            f" error {error:.1f} times its size. Keep the adapter unmerged, pass format='float32',"
+            " or name a format whose rounding you accept, such as format='q8_0'"
+        )
+
+
+def _dot(a: NDArray[Any], b: NDArray[Any]) -> float:
+    return float(np.einsum("i,i", a.reshape(-1), b.reshape(-1), dtype=np.float64))
