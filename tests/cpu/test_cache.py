@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import stat
+import time
 
 import pytest
 
+from numbamm.codegen import cache
 from tests.processes import ROOT, finish, run_python, start_python
 
 LOGGED = """
@@ -139,6 +142,56 @@ def test_it_works_with_nowhere_to_write(install, tmp_path):
     assert "value 6.0" in output
     assert "not writable" in output
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_kernels_unused_for_a_month_go(warm):
+    used = set(warm.iterdir())
+    old, recent = (warm / f"dense_tiles__{32 * digit}.o" for digit in "12")
+    foreign = warm / "notes.o", warm / f"{32 * '3'}.jpg"
+    for path in *used, old, recent, *foreign:
+        path.touch()
+        os.utime(path, 2 * (time.time() - (29 if path == recent else 31) * 86400,))
+    assert run_python(DECODE, NUMBAMM_CACHE_DIR=warm) == "value 6.0\n"
+    assert set(warm.iterdir()) == {*used, recent, *foreign}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX users")
+class TestOtherUsers:
+    @pytest.fixture
+    def kernels(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("NUMBAMM_CACHE_DIR", str(tmp_path / "kernels"))
+        monkeypatch.setattr(cache, "_used", set())
+        umask = os.umask(0o002)
+        yield cache.Cache("cpu", ".o", None)
+        os.umask(umask)
+
+    def test_they_can_read_but_not_write(self, kernels):
+        kernels.write("k", b"code")
+        modes = [
+            stat.S_IMODE(p.stat().st_mode) for p in (cache.folder(), *cache.folder().iterdir())
+        ]
+        assert modes == [0o755, 0o644]
+
+    def test_they_find_what_root_precompiled(self, kernels, tmp_path, monkeypatch):
+        monkeypatch.delenv("NUMBAMM_CACHE_DIR")
+        monkeypatch.setattr("numba.config.CACHE_DIR", "")
+        monkeypatch.setattr(cache, "_SYSTEM_FOLDER", tmp_path / "system")
+        monkeypatch.setattr(cache, "folder", lambda: tmp_path / "root")
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+        kernels.write("k", b"code")
+        assert cache.share() == tmp_path / "system"
+        for home in tmp_path / "user", None:
+            monkeypatch.setattr(cache, "folder", lambda home=home: home)
+            assert kernels.read("k") == b"code"
+
+    def test_their_code_in_an_open_folder_is_not_run(self, kernels):
+        if os.geteuid():
+            pytest.skip("only root can give a file away")
+        kernels.write("k", b"code")
+        os.chown(*cache.folder().iterdir(), 1234, -1)
+        assert kernels.read("k") == b"code"
+        cache.folder().chmod(0o1777)
+        assert kernels.read("k") is None
 
 
 def test_a_disabled_jit_is_named(tmp_path):
