@@ -1,5 +1,6 @@
 """The mapping that `load` returns."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -17,6 +18,20 @@ class Contents(NamedTuple):
 
     tensors: dict[str, Callable[[], Tensor]]
     metadata: dict[str, Any]
+
+
+class Origin(NamedTuple):
+    """What `save` needs to know of the checkpoint that a tensor came from."""
+
+    names: frozenset[str]
+    metadata: Mapping[str, Any]
+
+
+_origins: dict[int, Origin] = {}  # by the id of each living tensor that a checkpoint has given
+
+
+def origin_of(tensor: object) -> Origin | None:
+    return _origins.get(id(tensor))
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -43,6 +58,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._shards = [path.absolute() for path in shards]  # none for a model of one file
         self._makers, self._metadata = contents
         self._made: dict[str, Tensor] = {}
+        self._origin = Origin(frozenset(self._makers), self._metadata)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -51,7 +67,10 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._made:
-            self._made.setdefault(name, self._makers[name]())  # of racing threads, one wins
+            tensor = self._makers[name]()
+            weakref.finalize(tensor, _origins.pop, id(tensor), None)
+            _origins[id(tensor)] = self._origin
+            self._made.setdefault(name, tensor)  # of racing threads, one wins
         return self._made[name]
 
     def __contains__(self, name: object) -> bool:

@@ -102,15 +102,20 @@ def raw_bytes(array: NDArray[Any]) -> memoryview:
 
 
 def check_shape(path: Path, name: str, shape: Sequence[int]) -> None:
-    """Refuse the absurd shapes that take no bytes, which the file's size can't rule out."""
+    if problem := shape_problem(name, shape):
+        raise refusal(path, problem)
+
+
+def shape_problem(name: str, shape: Sequence[int]) -> str | None:
+    """The fault of an absurd shape that takes no bytes, which a file's size can't rule out."""
     if len(shape) > MAX_AXES:
-        raise refusal(path, f"{quoted(name)} has {len(shape)} axes; the limit is {MAX_AXES}")
+        return f"{quoted(name)} has {len(shape)} axes; the limit is {MAX_AXES}"
     if 0 in shape and math.prod(filter(None, shape)) > _MAX_EMPTY_EXTENT:
-        raise refusal(
-            path,
+        return (
             f"{quoted(name)} is empty but has shape {tuple(shape)}; its other axes may multiply"
-            f" to {_MAX_EMPTY_EXTENT} at most",
+            f" to {_MAX_EMPTY_EXTENT} at most"
         )
+    return None
 
 
 def read_json(path: Path) -> dict[str, Any]:

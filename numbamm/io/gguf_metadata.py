@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .gguf_header import ARRAY, MAX_NESTING, NUMBER_TYPES, STRING
+from .gguf_header import ARRAY, NUMBER_TYPES, STRING
 
 _TYPE_IDS = {dtype.name: kind for kind, dtype in NUMBER_TYPES.items()}
 
@@ -21,7 +21,7 @@ def encode_value(value: Any) -> bytes:
     if isinstance(value, str | bytes):
         return struct.pack("<I", STRING) + encode_string(value)
     if _is_array(value):
-        return struct.pack("<I", ARRAY) + _array(value, depth=1)
+        return struct.pack("<I", ARRAY) + _array(value)
     # llama.cpp insists on uint32 for single counts, and on int32 for its lists of them.
     number = value if isinstance(value, np.ndarray) else _numbers([value], np.uint32)
     kind, data = _typed(number)
@@ -32,15 +32,13 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _array(items: Any, depth: int) -> bytes:
-    if depth > MAX_NESTING:
-        raise ValueError(f"arrays may be nested {MAX_NESTING} deep at most")
+def _array(items: Any) -> bytes:
     if isinstance(items, np.ndarray) and items.ndim == 1 and items.dtype.kind not in "OSTU":
         kind, data = _typed(items)
     elif all(isinstance(item, str | bytes) for item in items):
         kind, data = STRING, b"".join(map(encode_string, items))
-    elif all(map(_is_array, items)):
-        kind, data = ARRAY, b"".join(_array(item, depth + 1) for item in items)
+    elif any(map(_is_array, items)):
+        raise ValueError("ggml opens no file with nested arrays; flatten it, or make it a tensor")
     else:
         kind, data = _typed(_numbers(items, np.int32))
     return struct.pack("<IQ", kind, len(items)) + data

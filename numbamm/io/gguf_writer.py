@@ -9,22 +9,25 @@ from typing import Any
 import numpy as np
 
 from .._errors import FormatError
+from .._integers import round_up
 from ..formats.table import FORMATS, LAYOUTS
 from ..ops.array import QuantizedArray
 from .atomic import replacing
 from .checkpoint import Tensor
 from .entries import Entry
-from .files import printable, quoted, raw_bytes, refusal
-from .gguf import DENSE_TYPES, SPLIT_KEYS
+from .files import map_file, printable, quoted, raw_bytes, refusal
+from .gguf import DENSE_TYPES, SPLIT_KEYS, part_name
 from .gguf_header import DEFAULT_ALIGNMENT, MAGIC, parse_header
 from .gguf_metadata import encode_string, encode_value
 
 _VERSION = 3
 _MAX_ALIGNMENT = 1 << 24
+_MAX_NAME_BYTES = 63  # ggml opens no file that has a longer tensor name
 _DENSE_IDS = {dtype: kind for kind, dtype in DENSE_TYPES.items()}
 
 
 def write_gguf(path: Path, tensors: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
+    _check_not_a_part(path)
     alignment = _alignment(metadata)
     header = _header(tensors, metadata, alignment)
     try:  # the reader knows the limits on names, axes and counts
@@ -36,6 +39,23 @@ def write_gguf(path: Path, tensors: Mapping[str, Entry], metadata: Mapping[str, 
         for entry in tensors.values():
             size = file.write(_data(entry()))
             file.write(bytes(-size % alignment))
+
+
+def _check_not_a_part(path: Path) -> None:
+    """Without one part, the others are of no use."""
+    for name in {part_name(path.name, index) for index in (0, 1)} - {path.name}:
+        if path.exists() and path.with_name(name).exists() and _is_split(path):
+            raise ValueError(
+                f"save: {quoted(path)} is a part of a split model, and replacing it would destroy"
+                " the rest; choose another name, or delete the parts first"
+            )
+
+
+def _is_split(path: Path) -> bool:
+    try:
+        return "split.count" in parse_header(path, map_file(path)).metadata
+    except FormatError:
+        return False
 
 
 def _alignment(metadata: Mapping[str, Any]) -> int:
@@ -63,10 +83,20 @@ def _header(tensors: Mapping[str, Entry], metadata: Mapping[str, Any], alignment
     for name, entry in tensors.items():
         ggml_type, size = _type_and_size(name, entry)
         axes = len(entry.shape)
-        pieces.append(encode_string(name))
+        pieces.append(_encode_name(name))
         pieces.append(struct.pack(f"<I{axes}QIQ", axes, *entry.shape[::-1], ggml_type, offset))
-        offset += size + -size % alignment
+        offset += round_up(size, alignment)
     return b"".join(pieces)
+
+
+def _encode_name(name: str) -> bytes:
+    data = name.encode("utf-8", "surrogateescape")
+    if len(data) > _MAX_NAME_BYTES or b"\0" in data:
+        raise ValueError(
+            f"save: a tensor's name in GGUF has at most {_MAX_NAME_BYTES} bytes and no NUL, got"
+            f" {quoted(name)}; rename it, or save to .safetensors"
+        )
+    return encode_string(data)
 
 
 def _type_and_size(name: str, entry: Entry) -> tuple[int, int]:

@@ -16,13 +16,14 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._integers import round_up
 from ..ops.array import QuantizedArray
 from ..ops.stored import take_apart
 from . import described
 from .atomic import replacing
 from .checkpoint import Tensor
 from .entries import Entry
-from .files import MAX_AXES, MAX_HEADER_BYTES, quoted, raw_bytes
+from .files import MAX_HEADER_BYTES, quoted, raw_bytes, shape_problem
 from .safetensors import DTYPES, FLOAT4
 
 _CODES = {dtype.name: code for code, dtype in DTYPES.items()} | {FLOAT4.name: "F4"}
@@ -49,7 +50,7 @@ def write_safetensors(
             raise ValueError(
                 f"save: the header takes {len(header)} bytes; the limit is {MAX_HEADER_BYTES}"
             )
-        size = max(room, len(header) + -len(header) % _WORD)
+        size = max(room, round_up(len(header), _WORD))
         if size > room:
             _move_up(file, _WORD + room, size - room)
         file.seek(0)
@@ -108,6 +109,7 @@ def _add(
         key = described.part_name(name, part)
         if key in names or key in body:
             raise ValueError(f"save: the name {quoted(key)} is needed for a part of {quoted(name)}")
+        _check_shape(key, array.shape)
         body.add(key, array)
     return {"array": description, "parts": list(parts)}
 
@@ -129,14 +131,18 @@ def _check_tensor(name: str, entry: Entry) -> None:
     _check_text(name)
     if name == _METADATA:
         raise ValueError(f"save: safetensors reserves the name {_METADATA}")
-    if len(entry.shape) > MAX_AXES:
-        raise ValueError(f"save: {quoted(name)} has {len(entry.shape)} axes; {MAX_AXES} at most")
+    _check_shape(name, entry.shape)
     if entry.dtype is not None and entry.format not in _CODES:
         raise TypeError(
             f"save: {quoted(name)} is {entry.dtype}; safetensors' dtypes are {', '.join(_CODES)}"
         )
     if entry.format == FLOAT4.name and math.prod(entry.shape) % 2:
         raise ValueError(f"save: fp4 is stored in pairs, but {quoted(name)} has an odd size")
+
+
+def _check_shape(name: str, shape: tuple[int, ...]) -> None:
+    if problem := shape_problem(name, shape):
+        raise ValueError(f"save: {problem}")
 
 
 def _check_text(text: str) -> None:
@@ -150,7 +156,7 @@ def _likely_header_size(tensors: Mapping[str, Entry], metadata: Mapping[str, str
     size = len(_json({_METADATA: dict(metadata)})) + 64
     for name, entry in tensors.items():
         size += (len(name) + 96) * (3 if entry.dtype is None else 1)
-    return min(size + -size % _WORD, MAX_HEADER_BYTES)
+    return min(round_up(size, _WORD), MAX_HEADER_BYTES)
 
 
 def _json(value: dict[str, Any]) -> bytes:

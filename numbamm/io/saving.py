@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from ..ops.arguments import as_array
 from ..ops.array import QuantizedArray
-from .checkpoint import Checkpoint
 from .entries import Entry
 from .files import quoted
 from .gguf_writer import write_gguf
+from .inheritance import inherited_metadata
 from .safetensors_writer import write_safetensors
 
 
@@ -34,12 +34,14 @@ def save(
         safetensors holds any `QuantizedArray`. GGUF holds its own formats, if K is whole blocks.
     metadata : mapping, optional
         Strings for safetensors. GGUF takes numbers and lists too, and NumPy's scalars and arrays
-        choose their types. If `tensors` came from `load`, the default is their own metadata.
+        choose their types. By default it is that of the loaded model which `tensors` hold, or else
+        of the file that they are an edit of. Pass `{}` for none.
 
     Raises
     ------
     TypeError, ValueError
-        The container can't hold a tensor or a value.
+        The container can't hold a tensor or a value, or `path` is a cached download or a part of
+        a split file.
     OSError
         The file can't be written.
 
@@ -57,12 +59,12 @@ def save(
         raise TypeError(f"save: path must be a str or a path, got {type(path).__name__}")
     target = Path(os.path.expanduser(os.fsdecode(path)))
     to_gguf = is_gguf(target)
-    if metadata is None:
-        own = tensors.metadata if isinstance(tensors, Checkpoint) else {}
-        metadata = own if to_gguf else as_text(own)
     _check_names("tensors", tensors)
-    _check_names("metadata", metadata)
     entries = {name: _entry(name, tensor) for name, tensor in tensors.items()}
+    if metadata is None:
+        inherited = inherited_metadata(target, tensors, entries)
+        metadata = inherited if to_gguf else as_text(inherited)
+    _check_names("metadata", metadata)
     (write_gguf if to_gguf else write_safetensors)(target, entries, metadata)
 
 

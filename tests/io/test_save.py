@@ -86,6 +86,41 @@ def test_a_checkpoint_brings_its_metadata_unless_told_otherwise(path, tmp_path):
     assert not nmm.load(path).metadata
 
 
+class TestAnEditKeepsTheMetadata:
+    @pytest.fixture(autouse=True)
+    def model(self, path, rng):
+        nmm.save(
+            path, {"w": np.ones((2, 32), "f4"), "q": random_quantized(rng, "q4_0")}, {"k": "v"}
+        )
+
+    @pytest.mark.parametrize(
+        "edit",
+        [
+            lambda old: {**old, "w": np.zeros(7)},
+            lambda old: {"q": old["q"]},
+            lambda old: {"renamed": old["q"]},
+            lambda old: {"w": 2 * old["w"]},
+        ],
+    )
+    def test_in_place(self, path, edit):
+        nmm.save(path, edit(nmm.load(path)))
+        assert nmm.load(path).metadata == {"k": "v"}
+
+    def test_elsewhere_if_the_model_is_whole(self, path):
+        old, copy = nmm.load(path), path.with_stem("copy")
+        nmm.save(copy, {"w": old["w"]})
+        assert not nmm.load(copy).metadata
+        nmm.save(copy, {**old, "w": np.zeros(7)})
+        assert nmm.load(copy).metadata == {"k": "v"}
+
+    def test_but_other_tensors_do_not(self, path):
+        with pytest.raises(ValueError, match="'w' has another shape; pass metadata="):
+            nmm.save(path, {"w": np.zeros(7)})
+        assert nmm.load(path).metadata == {"k": "v"}
+        nmm.save(path, {"unrelated": np.zeros(7)})
+        assert not nmm.load(path).metadata
+
+
 @pytest.mark.parametrize(
     ("error", "match", "tensors", "metadata"),
     [
@@ -97,6 +132,7 @@ def test_a_checkpoint_brings_its_metadata_unless_told_otherwise(path, tmp_path):
         (TypeError, "'w' is complex128", {"w": np.ones(1, complex)}, None),
         (TypeError, "metadata 'k'", {}, {"k": None}),
         (ValueError, "33 axes", {"w": np.ones((1,) * 33)}, None),
+        (ValueError, "is empty but has shape", {"w": np.empty((0, 1 << 32), "f4")}, None),
     ],
 )
 def test_bad_input_leaves_the_old_file(path, error, match, tensors, metadata):
@@ -236,7 +272,6 @@ class TestGguf:
         def prepare(writer):
             writer.add_custom_alignment(alignment)
             writer.add_array("tokens", [b"\xe2\x96", "é\0".encode(), b""])
-            writer.add_array("nested", [[1, 2], [3]])
             for kind in set(Value) - {Value.STRING, Value.ARRAY}:
                 writer.add_key_value(f"one.{kind.name}", 1, kind)
                 writer.add_key_value(f"many.{kind.name}", [0, 1], Value.ARRAY, kind)
@@ -287,13 +322,24 @@ class TestGguf:
         assert field.contents() == np.asarray(value).tolist()
 
     def test_values_that_the_gguf_package_cannot_write(self, path):
-        inner = [np.ones(2, np.uint8), np.ones(0, np.float64)]
-        nmm.save(path, {}, {"none": [], "inner": inner, "rows": np.eye(2, dtype=np.int8)})
+        nmm.save(path, {}, {"strings": [], "numbers": np.ones(0)})
         metadata = nmm.load(path).metadata
-        assert metadata["none"] == []
-        for got, expected in zip(metadata["inner"], inner, strict=True):
-            np.testing.assert_array_equal(got, expected, strict=True)
-        np.testing.assert_array_equal(metadata["rows"], np.eye(2, dtype=np.int8), strict=True)
+        assert metadata["strings"] == []
+        np.testing.assert_array_equal(metadata["numbers"], np.ones(0), strict=True)
+
+    def test_names_that_ggml_cannot_open_are_refused(self, path):
+        nmm.save(path, {"n" * 63: [1.0]})
+        for name in "n" * 64, "é" * 32, "a\0b":
+            with pytest.raises(ValueError, match="at most 63 bytes and no NUL"):
+                nmm.save(path, {name: [1.0]})
+
+    def test_a_part_of_a_split_model_is_not_replaced(self, tmp_path):
+        parts = [tmp_path / f"m-0000{number}-of-00002.gguf" for number in (1, 2)]
+        for part in parts:
+            write_gguf(part, {}, lambda writer: writer.add_uint16("split.count", 2))
+        for part in parts:
+            with pytest.raises(ValueError, match="part of a split model"):
+                nmm.save(part, {})
 
     @pytest.mark.parametrize(
         ("error", "match", "metadata"),
@@ -304,7 +350,8 @@ class TestGguf:
             (ValueError, "fit int64", {"k": 2**64}),
             (ValueError, "pass np.float64", {"k": 1e300}),
             (ValueError, "pass np.float64", {"k": [1e-300]}),
-            (ValueError, "nested", {"k": np.ones((1,) * 9)}),
+            (ValueError, "nested", {"k": np.eye(2)}),
+            (ValueError, "nested", {"k": [["a"], ["b"]]}),
             (ValueError, "key has 0 bytes", {"": 1}),
             (ValueError, "power of two", {"general.alignment": 3}),
             (ValueError, "power of two", {"general.alignment": "32"}),
