@@ -1,4 +1,7 @@
-"""From a kernel to PTX and then to machine code, through the disk cache. Neither needs a GPU."""
+"""From a kernel to PTX and then to machine code, through the disk cache. Neither needs a GPU.
+
+This is the only module that uses private names of Numba and numba-cuda for the GPU.
+"""
 
 import contextlib
 import functools
@@ -72,10 +75,16 @@ def _tool_versions() -> list[str]:
 @contextlib.contextmanager
 def _despite_new_numpy() -> Iterator[None]:
     """numba-cuda 0.30 uses a name that NumPy 2.5 removed, and a form that it deprecates."""
-    vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module="numba")
-        yield
+    is_missing = not hasattr(np, "row_stack")
+    if is_missing:
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=DeprecationWarning, module="numba")
+            yield
+    finally:
+        if is_missing:
+            del vars(np)["row_stack"]
 
 
 @_despite_new_numpy()
@@ -134,6 +143,13 @@ def _link(ptx: Ptx, capability: Capability) -> bytes:
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        error.add_note(
+            f"while assembling {ptx.entry}: {log.decode(errors='replace').strip(chr(0))}"
+        )
+        raise
     finally:
         nvjitlink.destroy(linker)
     return bytes(cubin)

@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
@@ -37,7 +38,7 @@ class Context:
     """Its methods are for use inside `with context`, which selects the device and the stream."""
 
     def __init__(self, config: GpuConfig, *, borrows: bool = False) -> None:
-        """One that `borrows` works on CuPy's current stream, and in CuPy's default pool."""
+        """One that `borrows` works on CuPy's current stream, with CuPy's current allocator."""
         self.config, self.device = config, open_device(config.device_id)
         self.fuses = config.graph_optimization >= GraphOptimizationLevel.BASIC
         self._thread = _ThreadState()
@@ -49,6 +50,7 @@ class Context:
             self._transfers = Staged(self.device) if is_pinned else Direct(self.device)
             with self.device.using(self._stream):  # a pool's free blocks belong to a stream
                 self.pool = Pool(self.device, config, borrows=borrows)
+        weakref.finalize(self, self.pool.release).atexit = False
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:

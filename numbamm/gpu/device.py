@@ -4,7 +4,10 @@ import contextlib
 import functools
 import importlib
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any, TypeAlias
 
@@ -19,7 +22,6 @@ from .tensor import Tensor
 Stream: TypeAlias = Any
 Function: TypeAlias = Callable[..., None]  # takes the grid, the block and the arguments
 
-_CUPY = "cupy"
 _INSTALL = 'pip install "numbamm[cuda13]", or "numbamm[cuda12]" for a CUDA 12 driver'
 _OLDEST = 8, 0
 
@@ -27,7 +29,7 @@ _OLDEST = 8, 0
 def import_cupy() -> Any:
     try:
         metadata.version("numba-cuda")
-        return importlib.import_module(_CUPY)
+        return importlib.import_module("cupy")
     except ImportError as error:
         cause = str(error).strip().partition("\n")[0]
         raise GpuUnavailableError(
@@ -39,7 +41,7 @@ def import_cupy() -> Any:
 
 def is_device_array(value: Any) -> bool:
     """If CuPy isn't loaded, nothing is one of its arrays."""
-    return isinstance(value, getattr(sys.modules.get(_CUPY), "ndarray", ()))
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def adopt(array: Any) -> Tensor:
@@ -79,21 +81,53 @@ class Device:
         self.capability: tuple[int, int] = properties["major"], properties["minor"]
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.shared_bytes: int = properties["sharedMemPerBlockOptin"]
+        self._can_prefetch = bool(properties["concurrentManagedAccess"])
         self.is_supported = self.capability >= _OLDEST
+        self._in_use, self._lock = deque[tuple[Any, object]](), threading.Lock()
         self.function = functools.cache(self._load)
 
     def __str__(self) -> str:
         return "{}: {} (compute capability {}.{})".format(self.id, self.name, *self.capability)
 
-    def selected(self) -> Any:
-        """A context manager that makes this the thread's device."""
-        return self._cuda.Device(self.id)
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Make this the thread's device for a while.
+
+        It swaps the driver's contexts: returning by `cudaSetDevice` would make one on GPU 0.
+        """
+        driver = self._cuda.driver
+        outer = driver.ctxGetCurrent()
+        is_other = self._runtime.getDevice() != self.id
+        if is_other:
+            driver.ctxSetCurrent(self._primary_context)
+        try:
+            yield
+        finally:
+            if is_other:
+                driver.ctxSetCurrent(outer)
+
+    @functools.cached_property
+    def _primary_context(self) -> int:
+        with ThreadPoolExecutor(1) as thread:  # so that this one keeps its device
+            thread.submit(self._runtime.setDevice, self.id).result()
+            return int(thread.submit(self._cuda.driver.ctxGetCurrent).result())
 
     def free_bytes(self) -> int:
         return int(self._runtime.memGetInfo()[0])
 
     def new_pool(self, *, managed: bool) -> Any:
-        return self._cuda.MemoryPool(self._cuda.malloc_managed if managed else None)
+        return self._cuda.MemoryPool(self._malloc_managed if managed else None)
+
+    def _malloc_managed(self, count: int) -> Any:
+        """Its pages are moved here at once, or else the first kernel would fault on each."""
+        pointer = self._cuda.malloc_managed(count)
+        if self._can_prefetch:
+            pointer.mem.prefetch(self.current_stream())
+        return pointer
+
+    def malloc(self, count: int) -> Any:
+        """From the allocator that CuPy's user chose."""
+        return self._cuda.alloc(count)
 
     def default_pool(self) -> Any:
         return self._cupy.get_default_memory_pool()
@@ -128,6 +162,15 @@ class Device:
     def mark(self, stream: Stream) -> Any:
         """An event that happens once all that a stream now holds is done."""
         return stream.record(self._cuda.Event(disable_timing=True))
+
+    def keep_while_in_use(self, buffer: object) -> Any:
+        """Hold a host buffer until the stream's work so far is done. Gives an event for that."""
+        event = self.mark(self.current_stream())
+        with self._lock:
+            while self._in_use and self._in_use[0][0].done:
+                self._in_use.popleft()
+            self._in_use.append((event, buffer))
+        return event
 
     def copy(self, to: int, source: int, count: int) -> None:
         """Between any two addresses, of the host or the device."""

@@ -15,18 +15,19 @@ STAGE_BYTES = 1 << 22
 
 
 class Direct:
-    """Straight from and to the array's own memory."""
+    """Straight from and to the array's own memory. Small uploads are staged, so as not to wait."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
 
     def upload(self, address: int, data: Bytes) -> None:
-        # CUDA has read pageable memory when it returns. The caller's may be pinned; a copy isn't.
-        is_small = len(data) <= _SMALL_BYTES
-        source = data.copy() if is_small else data
-        self._device.copy(address, source.ctypes.data, len(data))
-        if not is_small:
+        if len(data) > _SMALL_BYTES:
+            self._device.copy(address, data.ctypes.data, len(data))
             self._device.current_stream().synchronize()
+        else:
+            stage = _Stage(self._device, len(data))
+            stage.data[:] = data
+            stage.start_copy(address, stage.data.ctypes.data, len(data))
 
     def download(self, data: Bytes, address: int) -> None:
         self._device.copy(data.ctypes.data, address, len(data))
@@ -34,16 +35,15 @@ class Direct:
 
 
 class _Stage:
-    def __init__(self, device: Device) -> None:
-        self._busy_until: Any = None
-        self._device, self.data = device, device.pinned_bytes(STAGE_BYTES)
+    """A page-locked buffer."""
 
-    def __del__(self) -> None:
-        self.wait()  # CuPy would hand the buffer out again while a copy still reads it
+    def __init__(self, device: Device, count: int) -> None:
+        self._busy_until: Any = None
+        self._device, self.data = device, device.pinned_bytes(count)
 
     def start_copy(self, to: int, source: int, count: int) -> None:
         self._device.copy(to, source, count)
-        self._busy_until = self._device.mark(self._device.current_stream())
+        self._busy_until = self._device.keep_while_in_use(self.data)
 
     def wait(self) -> None:
         if self._busy_until:
@@ -54,7 +54,7 @@ class Staged:
     """Through two page-locked buffers: the host works on one while the other is on the bus."""
 
     def __init__(self, device: Device) -> None:
-        self._stages = [_Stage(device), _Stage(device)]
+        self._stages = [_Stage(device, STAGE_BYTES) for _ in range(2)]
         self._lock = threading.Lock()
 
     def upload(self, address: int, data: Bytes) -> None:

@@ -3,45 +3,46 @@
 import contextlib
 import functools
 import os
-import shutil
-import sys
 from unittest import mock
 
 import pytest
 
 import numbamm as nmm
-from numbamm.gpu import compiler, device
+from numbamm.gpu import compiler
 from numbamm.gpu.context import Context
 from numbamm.ops import placement
 
-from . import stand_in
+from . import simulator
 
 
 @functools.cache
 def has_hardware():
-    if os.environ.get("NUMBAMM_TEST_GPU") == "hardware":
-        return True
-    return shutil.which("nvidia-smi") is not None and nmm.gpu_available()  # CuPy is slow to load
+    """Asked of CUDA itself, since CuPy must not load before the simulator is in place."""
+    try:
+        return simulator.runtime.getDeviceProperties(0)["major"] >= 8
+    except simulator.runtime.CUDARuntimeError:
+        return False
+
+
+if not has_hardware():
+    simulator.install()
 
 
 @contextlib.contextmanager
 def interpreted():
-    """Put the stand-in in CuPy's place."""
+    """Plug in the simulated GPUs."""
 
     def leave_as_ptx(kernel, capability):
         return compiler.to_ptx(kernel, capability).text.encode()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "cupy_stand_in", stand_in.cupy)
-        patch.setattr(device, "_CUPY", "cupy_stand_in")
+        patch.setattr(simulator.world, "is_plugged_in", True)
         patch.setattr(compiler, "to_cubin", leave_as_ptx)
-        fresh = functools.cache(placement._default_context.__wrapped__)
-        patch.setattr(placement, "_default_context", fresh)
-        stand_in.world.log.clear()
+        simulator.world.log.clear()
         try:
-            yield stand_in.world
+            yield simulator.world
         finally:
-            stand_in.finish()
+            simulator.world.finish()
 
 
 def some_gpu():
@@ -55,7 +56,9 @@ def on_cpu():
 
 @pytest.fixture
 def world():
-    """The interpreter even beside a real GPU, for tests that read its log or change its limits."""
+    """For tests that read the simulator's log or change its limits."""
+    if has_hardware():
+        pytest.skip("CuPy is bound to the real CUDA")
     with interpreted() as world:
         yield world
 

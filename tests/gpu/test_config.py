@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from numbamm.gpu import transfers
 from numbamm.gpu.batching import map_rows
 from numbamm.gpu.copying import copy
 from numbamm.gpu.dense import choice, plain_cores
-from numbamm.gpu.device import Device
+from numbamm.gpu.device import Device, import_cupy
 from numbamm.ops.backend import backend_for
 
 from .test_dense import assert_product, draw
@@ -101,6 +102,33 @@ def test_device_id(world, make_gpu, operands):
         make_gpu(device_id=2)
 
 
+def test_another_device_makes_no_context_on_the_first(world, make_gpu, operands, monkeypatch):
+    def work():
+        with make_gpu(device_id=1):
+            assert_product(nmm.matmul(*operands), *operands)
+        return import_cupy().cuda.Device().id
+
+    monkeypatch.setattr(world, "contexts", set())
+    with ThreadPoolExecutor(1) as fresh:
+        assert fresh.submit(work).result() == 0
+    assert 0 not in world.contexts
+
+
+@pytest.mark.parametrize("strategy", ["on_demand", "pre_allocated", "unified"])
+@pytest.mark.parametrize("device_id", [0, 1])
+def test_memory_goes_back_after_a_gpu_and_its_arrays(world, make_gpu, strategy, device_id):
+    before = set(world.allocations)
+    gpu = make_gpu(memory_strategy=strategy, memory_pool_size=256 * KIB, device_id=device_id)
+    large, spare = gpu.asarray(kib(64)), gpu.asarray(kib(128))
+    del large
+    views = [gpu.asarray(kib(1))[1:] for _ in range(2)]  # cut from that block
+    del spare, gpu
+    assert len(world.allocations.keys() - before) == 1
+    assert not views[0].get().any()
+    del views
+    assert world.allocations.keys() <= before
+
+
 def test_an_absent_device_lists_those_present(make_gpu):
     with pytest.raises(nmm.GpuUnavailableError, match=r"device_id 99\. Present: 0: .*capability"):
         make_gpu(device_id=99)
@@ -142,7 +170,10 @@ def test_unified_memory_never_passes_what_is_free(world, make_gpu, monkeypatch):
         world, "capacity", world.capacity - make_gpu()._context.free_bytes() + 64 * KIB
     )
     gpu = make_gpu(memory_strategy="unified")
-    assert gpu.asarray(kib(16)).data.mem.is_managed
+    memory = gpu.asarray(kib(16)).data.mem
+    assert memory.identity == "ManagedMemory"
+    assert logged(world, "prefetch") == [("prefetch", memory.ptr, 16 * KIB, 0)]
+    del memory
     with pytest.raises(MemoryError):
         gpu.asarray(kib(1 << 10))
     world.capacity -= 40 * KIB  # another program takes some
@@ -155,14 +186,18 @@ def test_pinned_staging(world, make_gpu, operands, monkeypatch, strategy):
     monkeypatch.setattr(transfers, "STAGE_BYTES", 1000)
     with make_gpu(memory_strategy=strategy, batch_size=20):
         assert_product(nmm.matmul(*operands), *operands)
-    assert {entry[3] for entry in logged(world, "upload", "download")} == {strategy == "pinned"}
+    assert all(entry[3] for entry in logged(world, "upload"))  # small ones always are
+    assert {entry[3] for entry in logged(world, "download")} == {strategy == "pinned"}
 
 
-def test_a_pinned_buffer_outlives_its_copy(world, make_gpu):
-    gpu = make_gpu(memory_strategy="pinned")
+@pytest.mark.parametrize("strategy", ["on_demand", "pinned"])
+def test_a_host_buffer_outlives_its_copy(world, make_gpu, strategy):
+    gpu = make_gpu(memory_strategy=strategy)
     with gpu._context as context:
         tensor = context.tensor(np.arange(9, dtype=np.uint8))
     del gpu, context
+    make_gpu(memory_strategy=strategy).asarray(np.zeros(9, np.uint8))
+    world.finish()
     assert world.machine.read(tensor.address, 9).tolist() == [*range(9)]
 
 

@@ -119,11 +119,12 @@ def test_a_stream_chosen_by_use_stays_current(make_gpu, a):
             assert cuda.get_current_stream() is chosen
 
 
-def test_calls_outside_a_block_use_cupys_own_pool(make_gpu, a):
-    x, pool = make_gpu().asarray(a), import_cupy().get_default_memory_pool()
-    gc.collect()
-    before, square = pool.used_bytes(), nmm.matmul(x, x)
-    assert pool.used_bytes() >= before + square.nbytes
+def test_calls_outside_a_block_use_cupys_allocator(make_gpu, a):
+    x, cuda = make_gpu().asarray(a), import_cupy().cuda
+    pool = cuda.MemoryPool()
+    with cuda.using_allocator(pool.malloc):
+        square = nmm.matmul(x, x)
+    assert pool.used_bytes() >= square.nbytes
 
 
 def test_one_gpu_waits_for_what_another_made(make_gpu, a):
@@ -169,6 +170,18 @@ def test_a_recording_refuses_what_a_replay_would_get_wrong(gpu, a):
     table, ids = nmm.QMatMul(gpu.asarray(a)), gpu.asarray([1, 2])
     with pytest.raises(ValueError, match="such as indices"):
         gpu.record(lambda: table.embedding(ids))
+
+
+def test_the_assemblers_complaint_is_passed_on():
+    with pytest.raises(Exception, match=r"while assembling broken: .*nonsense"):
+        compiler._link(compiler.Ptx(".version 8.0\n.target sm_80\nnonsense;", "broken", 0), (8, 0))
+
+
+def test_numpy_is_left_as_it_was(monkeypatch):
+    monkeypatch.delattr(np, "row_stack", raising=False)
+    with compiler._despite_new_numpy():
+        assert np.row_stack([[1], [2]]).shape == (2, 1)  # noqa: NPY201
+    assert not hasattr(np, "row_stack")
 
 
 def test_a_second_process_compiles_nothing():

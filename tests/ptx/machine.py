@@ -16,24 +16,27 @@ class Machine:
 
     def __init__(self, strict_reads=True):
         self.strict_reads, self.random = strict_reads, np.random.default_rng(0)
-        self.memory, self.allocated = AddressMap(), 0
+        self.memory = AddressMap()
         self._next = {"global": 0x7000_0000_0000 + ALIGNMENT, "const": WINDOWS["const"] + ALIGNMENT}
 
-    def _reserve(self, space, size):
+    def reserve(self, size, space="global"):
+        """Addresses that are never given again, and that have no bytes yet."""
         base = self._next[space]
         gap = GAP if space == "global" else ALIGNMENT
         self._next[space] += size + -size % (2 * ALIGNMENT) + gap
-        self.memory.add(Region(space, base, size))
         return base
 
-    def allocate(self, size):
-        """An address that is never given again, of bytes that start as 0xFF."""
-        self.allocated += int(size)
-        return self._reserve("global", int(size))
+    def map(self, address, size, space="global"):
+        """Put bytes of 0xFF, which count as unwritten, in the place of any that are there."""
+        self.unmap(address, size)
+        self.memory.add(Region(space, address, size))
+        return address
 
-    def free(self, address):
-        region = self.memory.remove(address)
-        self.allocated -= region.end - region.base
+    def unmap(self, address, size):
+        self.memory.remove(address, address + size)
+
+    def allocate(self, size, space="global"):
+        return self.map(self.reserve(int(size), space), int(size), space)
 
     def _bytes(self, address, size):
         """Views of these bytes, and of whether each was written."""
@@ -63,15 +66,11 @@ class Machine:
         data, written = self._bytes(address, size)
         data[:], written[:] = byte, True
 
-    def poison(self, address, size):
-        data, written = self._bytes(address, size)
-        data[:], written[:] = 0xFF, False
-
     def load(self, ptx, name=None):
         program, addresses = decoded(ptx, name), {}
         for variable in program.entry.variables:
             if variable.space in self._next:
-                address = self._reserve(variable.space, variable.size)
+                address = self.allocate(variable.size, variable.space)
                 self.write(address, variable.initial.ljust(variable.size, b"\0"))
                 addresses[variable.name] = address - WINDOWS[variable.space]
         return Kernel(self, program, addresses)

@@ -34,12 +34,11 @@ class AddressMap:
         self.bases.insert(at, region.base)
         self.regions.insert(at, region)
 
-    def remove(self, base):
-        at = bisect.bisect_left(self.bases, base)
-        if self.bases[at : at + 1] != [base]:
-            raise Fault(f"{base:#x} is not the start of a live allocation")
-        del self.bases[at]
-        return self.regions.pop(at)
+    def remove(self, start, end):
+        """Forget each region that has any of these addresses."""
+        first, last = (bisect.bisect_left(self.bases, at) for at in (start, end))
+        first -= bool(first) and self.regions[first - 1].end > start
+        del self.bases[first:last], self.regions[first:last]
 
     def find(self, address, size, thread=None):
         at = bisect.bisect(self.bases, address) - 1

@@ -110,11 +110,9 @@ def test_uninitialised_and_freed_memory():
         with pytest.raises(Fault, match="uninitialised"):
             use()
     kernel.launch(1, 31, 0, [address])
-    machine.free(address)
+    machine.unmap(address, 128)
     with pytest.raises(Fault, match="freed"):
         kernel.launch(1, 31, 0, [address])
-    with pytest.raises(Fault, match="live allocation"):
-        machine.free(address)
 
 
 @pytest.mark.parametrize(

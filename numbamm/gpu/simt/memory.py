@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numpy.typing import DTypeLike, NDArray
 
 from ...codegen.control import Var, when
@@ -179,7 +178,7 @@ def table(values: NDArray[Any]) -> Pointer:
     module, content = builder().module, values.tobytes()
     name = f"table_{hashlib.sha256(content).hexdigest()[:16]}"
     if name not in module.globals:
-        data = cgutils.make_bytearray(content)
+        data = ir.ArrayType(_BYTE, len(content))(bytearray(content))
         variable = ir.GlobalVariable(module, data.type, name, _GLOBAL)
         variable.initializer, variable.linkage, variable.align = data, "internal", 128
     return _bytes_of(module.globals[name]).cast(values.dtype).read_only()
