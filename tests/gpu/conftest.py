@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from unittest import mock
 
 import pytest

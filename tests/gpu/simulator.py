@@ -111,6 +111,7 @@ def install():
     assert "cupy" not in sys.modules, "CuPy has already bound its calls"
     for module, functions in _calls.items():
         interpose(module, functions)
+    runtime.getDeviceCount = _count_if_plugged_in  # for Python's callers; pools ask as they die
 
 
 def _replaces(module, *names):
@@ -140,6 +141,10 @@ def _destroy(handle):
 
 @_runtime
 def getDeviceCount():
+    return len(CAPABILITIES)
+
+
+def _count_if_plugged_in():
     if not world.is_plugged_in:
         raise runtime.CUDARuntimeError(_NO_DEVICE)
     return len(CAPABILITIES)
