@@ -9,6 +9,8 @@ import pytest
 import numbamm as nmm
 from numbamm.gpu import compiler
 from numbamm.gpu.context import Context
+from numbamm.gpu.copying import packed
+from numbamm.gpu.device import adopt
 from numbamm.ops import placement
 
 from . import simulator
@@ -46,6 +48,12 @@ def interpreted():
 
 def some_gpu():
     return contextlib.nullcontext() if has_hardware() else interpreted()
+
+
+def fetched(gpu, array):
+    """`get` of any strides: CuPy's own copying kernel isn't one that the simulator can load."""
+    with gpu._context as context:
+        return context.read(packed(context, adopt(array)))
 
 
 def on_cpu():

@@ -8,7 +8,7 @@ from numbamm.formats.families import variant
 from numbamm.formats.table import LAYOUTS
 from numbamm.gpu.quantized import product
 
-from .conftest import on_cpu
+from .conftest import fetched, on_cpu
 from .weights import FORMATS, Q4_0, Q4_K, from_blocks, nmse, random_array
 
 # For each kernel: rows of x that choose it, `exact`, and the bound on its NMSE.
@@ -200,7 +200,7 @@ def test_any_strides_places_and_overlaps(gpu, rng):
             given = make_x()
             out = make_out() if make_out else given
             assert nmm.qmatmul(given, q, out, bias=given[3]) is out
-            assert_array_equal(out if isinstance(out, np.ndarray) else out.get(), expected)
+            assert_array_equal(out if isinstance(out, np.ndarray) else fetched(gpu, out), expected)
 
 
 def test_empty_products(gpu):
