@@ -49,7 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
     for step in tqdm(steps, desc="compiling", leave=False, disable=None):
         step()
     names = ", ".join(dict.fromkeys([*(layout.name for layout in layouts), *map(str, dtypes)]))
-    print(f"The kernels for {names} are in {cache.share() or cache.folder()}")
+    print(f"The kernels for {names} are in {cache.folder()}")
+    if shared := cache.share():
+        print(f"Other users find them in {shared}")
 
 
 def _layouts(names: list[str], models: list[str]) -> Iterator[Layout]:

@@ -61,7 +61,7 @@ def share() -> Path | None:
     system.mkdir(_MODE, parents=True, exist_ok=True)
     system.chmod(_MODE)
     for path in _used.copy():
-        if path.parent != system:
+        if path.parent != system and path.exists():
             Path(shutil.copyfile(path, system / path.name)).chmod(_MODE & 0o666)
     return system
 

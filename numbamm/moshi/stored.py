@@ -65,7 +65,7 @@ class StoredModel:
         with contextlib.suppress(OSError, ValueError):
             return self._read_back(file, origin)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # the weights may be private
             self._write(file, self.entries, {"origin": origin})
         except OSError as error:
             _log.warning("the quantized model can't be kept for next time: %s", printable(error))

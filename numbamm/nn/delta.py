@@ -27,27 +27,25 @@ def add_delta(
     """`weight + delta` on the host, in `format` or else stored as `weight` is."""
     old = host_floats(weight, working_dtype(weight, delta))
     total = rounded_sum(old.copy(), delta, old.dtype)
+    has_options = any(option is not None for option in (importance, bits, group_size))
     new: Weight
-    if format == "float32" or (format is None and not isinstance(weight, QuantizedArray)):
-        if any(option is not None for option in (importance, bits, group_size)):
-            raise ValueError(
-                f"{call}: the sum is dense, so importance, bits and group_size need a format"
-            )
-        dtype = (
-            np.dtype(np.float32) if format or isinstance(weight, QuantizedArray) else weight.dtype
+    if format is not None and format != "float32":
+        return quantize(total, format, importance=importance, bits=bits, group_size=group_size)
+    if isinstance(weight, QuantizedArray) and format is None:
+        if not has_options and not delta.any():
+            return weight  # quantizing again could move weights that were to stay
+        new = _quantized_like(call, weight, total, importance, bits, group_size)
+    elif has_options:
+        raise ValueError(
+            f"{call}: the sum is dense, so importance, bits and group_size need a format"
         )
-        new = rounded_sum(total, None, dtype)
+    else:
+        dtype = np.float32 if format or isinstance(weight, QuantizedArray) else weight.dtype
+        new = rounded_sum(total, None, np.dtype(dtype))
         if not np.isfinite(new).all():
             raise ValueError(f"{call}: weight + delta must be finite in {new.dtype}")
-        if dtype.itemsize > 2:  # as fine as the products themselves
+        if new.itemsize > 2:  # as fine as the products themselves
             return new
-    elif format is not None:
-        return quantize(total, format, importance=importance, bits=bits, group_size=group_size)
-    else:
-        assert isinstance(weight, QuantizedArray)
-        new = _quantized_like(call, weight, total, importance, bits, group_size)
-        if not delta.any() and importance is None and bits is None and group_size is None:
-            return weight  # quantizing again can move weights that were to stay
     _check_survival(call, old, new, delta)
     return new
 
