@@ -1,11 +1,12 @@
 """Fast, exact arithmetic for quantized models. Only the names in `__all__` are public."""
 
 from . import nn
-from ._errors import FormatError, GpuUnavailableError
+from ._errors import FormatError, GpuUnavailableError, NonFiniteGradientError
 from ._version import __version__
 from .compression.average import average_gradients
 from .compression.compressor import GradientCompressor
 from .compression.config import GradientCompressionConfig
+from .compression.message import gradients_from_bytes, gradients_to_bytes
 from .compression.packet import CompressedGradient
 from .formats.table import FORMATS
 from .gpu.config import (
@@ -40,6 +41,7 @@ __all__ = [
     "Linear",
     "MatMul",
     "MemoryStrategy",
+    "NonFiniteGradientError",
     "QMatMul",
     "QuantMethod",
     "QuantizedArray",
@@ -51,6 +53,8 @@ __all__ = [
     "gather_qmatmul",
     "get_num_threads",
     "gpu_available",
+    "gradients_from_bytes",
+    "gradients_to_bytes",
     "load",
     "matmul",
     "nn",

@@ -17,6 +17,24 @@ class FormatError(ValueError):
     __module__ = "numbamm"
 
 
+class NonFiniteGradientError(ValueError):
+    """A gradient holds a NaN or an infinity, or overflows when it is sent. No state has changed.
+
+    With a loss scale, catch it, skip the step and lower the scale.
+
+    Examples
+    --------
+    >>> import numbamm as nmm
+    >>> compressor = nmm.GradientCompressor(nmm.GradientCompressionConfig(enabled=True))
+    >>> compressor.compress([1.0, float("inf")], name="w", loss_scale=1024.0)
+    Traceback (most recent call last):
+    numbamm.NonFiniteGradientError: GradientCompressor.compress: gradient 'w' must be finite, \
+got inf at (1,)
+    """
+
+    __module__ = "numbamm"
+
+
 class GpuUnavailableError(RuntimeError):
     """There is no GPU that numbamm can use, or a package that it needs for one is missing.
 

@@ -22,7 +22,7 @@ def _compressor(fraction: float, value_dtype: str | None = None) -> nmm.Gradient
 
 
 def _send(compressor: nmm.GradientCompressor, gradients: Iterator[Floats]) -> bytes:
-    return compressor.compress(next(gradients)).to_bytes()
+    return compressor.compress(next(gradients), "w").to_bytes()
 
 
 def _send_with_numpy(state: dict[str, Floats], k: int, gradients: Iterator[Floats]) -> bytes:
@@ -72,7 +72,7 @@ def beside_numpy() -> Rows:
         yield row(f"`compress` and `to_bytes`, {name}", ours, same)
         yield row("... against NumPy in place and unchecked", ours, least)
     compressor, gradient = _compressor(0.01), gaussian(SIZE)
-    packets = [compressor.compress(gradient) for _ in range(16)]
+    packets = [compressor.compress(gradient, "w") for _ in range(16)]
     averages = {
         "us": partial(nmm.average_gradients, packets),
         "np": partial(_average_with_numpy, packets),
@@ -83,7 +83,9 @@ def beside_numpy() -> Rows:
 def sizes() -> Rows:
     gradient = gaussian(1 << 22)
     for fraction in 0.1, 0.01, 0.001:
-        packets = [_compressor(fraction, v).compress(gradient) for v in (None, "bfloat16", "int8")]
+        packets = [
+            _compressor(fraction, v).compress(gradient, "w") for v in (None, "bfloat16", "int8")
+        ]
         lengths, k = [len(packet.to_bytes()) for packet in packets], packets[0].values.size
         bound = -math.log2(fraction) - (1 / fraction - 1) * math.log2(1 - fraction)
         ratios = (f"{gradient.nbytes / length:.0f}" for length in lengths)

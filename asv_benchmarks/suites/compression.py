@@ -12,15 +12,15 @@ class Compression:
     def setup(self, data: str, fraction: float) -> None:
         self.gradient = GRADIENTS[data](1 << 25)
         self.compressor = nmm.GradientCompressor(nmm.GradientCompressionConfig(True, fraction))
-        self.packets = [self.compressor.compress(self.gradient) for _ in range(4)]
+        self.packets = [self.compressor.compress(self.gradient, "w") for _ in range(4)]
         self.data = self.packets[0].to_bytes()
         nmm.average_gradients(self.packets)
 
     def time_compress_to_bytes(self, *_: object) -> None:
-        self.compressor.compress(self.gradient).to_bytes()
+        self.compressor.compress(self.gradient, "w").to_bytes()
 
     def peakmem_compress_to_bytes(self, *_: object) -> None:
-        self.compressor.compress(self.gradient).to_bytes()
+        self.compressor.compress(self.gradient, "w").to_bytes()
 
     def time_from_bytes(self, *_: object) -> None:
         nmm.CompressedGradient.from_bytes(self.data)

@@ -1,15 +1,18 @@
 """The mean of many packets."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.selection.sparse import weighted_mean
 from ..ops.arguments import as_real_array
-from .packet import CompressedGradient
+from .batch import Batch
+from .packet import CompressedGradient, batch_of, check_packets
+from .partition import Partition
+from .passes import weighted_mean
+from .values import is_integer
 
 _CALL = "average_gradients"
 
@@ -37,7 +40,7 @@ def average_gradients(packets: Iterable[Any], weights: ArrayLike | None = None) 
     Returns
     -------
     ndarray, or a dict of them
-        float32, or float64 if any packet is.
+        float32 if every packet is, and otherwise float64, as NumPy's mean of integers is.
 
     Examples
     --------
@@ -54,11 +57,34 @@ def average_gradients(packets: Iterable[Any], weights: ArrayLike | None = None) 
         raise ValueError(f"{_CALL}: there must be at least one packet")
     shares = _scaled_weights(weights, len(packets))
     if not all(isinstance(packet, Mapping) for packet in packets):
-        return _average(packets, shares)
-    for named in packets:
-        if odd := named.keys() ^ packets[0].keys():
-            raise ValueError(f"{_CALL}: the dicts must have the same names; not all have {odd}")
-    return {name: _average([named[name] for named in packets], shares) for name in packets[0]}
+        return _average([[packet] for packet in packets], shares)[0]
+    names = list(packets[0])
+    return dict(zip(names, _average([_in_order(p, names) for p in packets], shares), strict=True))
+
+
+def mean_of(batches: Sequence[Batch], weights: NDArray[np.float64] | None = None) -> NDArray[Any]:
+    """The flat mean of batches of one size, with weights from `_scaled_weights`."""
+    weights = _scaled_weights(None, len(batches)) if weights is None else weights
+    dtypes = {batch.values.dtype for batch in batches}
+    dtype = np.dtype(np.float32 if dtypes == {np.dtype(np.float32)} else np.float64)
+    values = [batch.values.astype(dtype, copy=False) for batch in batches]
+    indices, size = [batch.indices for batch in batches], batches[0].extents.size
+    if not all(map(is_integer, dtypes)):
+        return weighted_mean(indices, values, weights, math.fsum(weights), size)
+    # From the differences, so that a counter on which all agree comes back exactly.
+    base = values[weights.argmax()]
+    differences = [each - base for each in values]
+    mean: NDArray[Any] = weighted_mean(indices, differences, weights, math.fsum(weights), size)
+    mean += base
+    return mean
+
+
+def _in_order(named: Mapping[str, Any], names: list[str]) -> list[Any]:
+    if list(named) == names:
+        return list(named.values())
+    if odd := named.keys() ^ set(names):
+        raise ValueError(f"{_CALL}: the dicts must have the same names; not all have {odd}")
+    return [named[name] for name in names]
 
 
 def _scaled_weights(weights: ArrayLike | None, count: int) -> NDArray[np.float64]:
@@ -74,16 +100,19 @@ def _scaled_weights(weights: ArrayLike | None, count: int) -> NDArray[np.float64
         return np.ldexp(scaled, -math.ceil(math.log2(scaled.sum())))
 
 
-def _average(packets: list[Any], weights: NDArray[np.float64]) -> NDArray[Any]:
-    for packet in packets:
-        if not isinstance(packet, CompressedGradient):
-            got = type(packet).__name__
-            raise TypeError(f"{_CALL}: each packet must be a CompressedGradient, got {got}")
-        if packet.shape != packets[0].shape:
-            got = f"{packets[0].shape} and {packet.shape}"
-            raise ValueError(f"{_CALL}: the packets must have one shape, got {got}")
-    out = np.empty(packets[0].shape, np.result_type(*{packet.values.dtype for packet in packets}))
-    values = [packet.values.astype(out.dtype, copy=False) for packet in packets]
-    indices = [packet._indices for packet in packets]
-    weighted_mean(indices, values, weights, math.fsum(weights), out)
-    return out
+def _average(senders: list[list[Any]], weights: NDArray[np.float64]) -> list[NDArray[Any]]:
+    """Each tensor's mean. Tensors that share a batch, for every sender, are averaged together."""
+    for packets in senders:
+        check_packets(_CALL, packets)
+    owners = zip(*([packet._batch for packet in packets] for packets in senders), strict=True)
+    means: list[list[NDArray[Any]]] = []
+    partition = Partition(list(owners))
+    for packets_of_each in zip(*map(partition.split, senders), strict=True):
+        first, *_ = batches = [batch_of(packets) for packets in packets_of_each]
+        for batch in batches:
+            if batch.extents.shapes != first.extents.shapes:
+                pairs = zip(first.extents.shapes, batch.extents.shapes, strict=True)
+                got = next(f"{one} and {other}" for one, other in pairs if one != other)
+                raise ValueError(f"{_CALL}: the packets must have one shape, got {got}")
+        means.append(first.extents.split(mean_of(batches, weights)))
+    return partition.merge(means)

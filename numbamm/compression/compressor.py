@@ -1,47 +1,54 @@
 """Top-k compression with a memory of what has not yet been sent."""
 
-import math
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+import functools
+import json
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..gpu.context import Context
-from ..gpu.tensor import Tensor
-from ..ops import placement
-from ..ops.arguments import BFLOAT16, FLOAT_DTYPES, integer, native, real_number
-from . import exchange, state
-from .average import average_gradients
+from ..ops.arguments import BFLOAT16, integer, real_number
+from . import state
+from .agreement import agree
+from .collectives import Collectives, MpiCollectives
 from .config import GradientCompressionConfig, flag
-from .packet import CompressedGradient
-from .passes import GpuPasses, HostPasses
+from .groups import Group, Rules, read_operands
+from .message import check_names
+from .packet import CompressedGradient, batch_of, packets_in
+from .partition import Partition
+from .reduction import SAME_INDICES, dense_mean, sparse_mean
 from .state import Memory
-from .values import Encoded, working_dtype
+from .step import Settings, Step
+from .values import working_dtype
 
-_UNNAMED = ""
+# As torch, Keras, Flax and Paddle name them.
+BATCH_NORM_STATISTICS = (
+    "*running_mean",
+    "*running_var",
+    "*moving_mean*",
+    "*moving_variance*",
+    "*batch_stats*",
+    "*._mean",
+    "*._variance",
+)
+_LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 
-class _Step(NamedTuple):
-    """A tensor's packet, and all that is needed to commit it. Making one changes no state."""
+class _State(NamedTuple):
+    """All that a call changes. It is replaced in one assignment."""
 
-    packet: CompressedGradient
-    memory: Memory
-    commit: Callable[[], None] | None  # updates the memory's arrays
-    from_device: bool
-
-    def beside_gradient(self, mean: NDArray[Any]) -> Any:
-        if self.memory.context is None or not self.from_device:
-            return mean
-        with self.memory.context as context:
-            return placement.export(context, context.tensor(mean))
+    memories: dict[str, Memory]
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    spread: int = SAME_INDICES
 
 
 class GradientCompressor:
     """Keeps the largest elements of each gradient, and carries the rest into the next step.
 
-    Each worker has its own, used by one thread at a time. A call that raises changes nothing.
+    Each worker has its own. A call that raises, or is interrupted, changes nothing.
     For CuPy gradients, or in a `Gpu` block, the work and the residuals are on the GPU.
 
     Parameters
@@ -57,6 +64,12 @@ class GradientCompressor:
         The fraction sent falls geometrically to `top_k_fraction` over this many steps.
     value_dtype : {None, "bfloat16", "int8"}
         Round the values that are sent. With `error_feedback`, the error joins the residual.
+    whole : sequence of str
+        Shell patterns. Tensors whose names match are sent whole and as they are, as integers
+        always are. The default matches batch normalization's statistics.
+    global_top_k : bool
+        `allreduce` keeps only the largest elements of the mean, as many as one rank sends, so its
+        traffic does not grow with the ranks. The others stay in their senders' residuals.
 
     Examples
     --------
@@ -80,6 +93,8 @@ class GradientCompressor:
         momentum: float = 0.0,
         warmup_steps: int = 0,
         value_dtype: DTypeLike | None = None,
+        whole: Iterable[str] = BATCH_NORM_STATISTICS,
+        global_top_k: bool = False,
     ) -> None:
         call = "GradientCompressor"
         if not isinstance(config, GradientCompressionConfig):
@@ -94,12 +109,13 @@ class GradientCompressor:
         if integer(call, "warmup_steps", warmup_steps) < 0:
             raise ValueError(f"{call}: warmup_steps must be at least 0, got {warmup_steps}")
         rounding = _value_dtype(call, value_dtype)
+        kept = {"residual": error_feedback, "velocity": momentum > 0}
         self._config, self._momentum, self._warmup_steps = config, momentum, int(warmup_steps)
         self._rounding = rounding if config.enabled else None
-        kept = {"residual": error_feedback, "velocity": momentum > 0}
         self._fields = tuple(field for field in kept if kept[field] and config.enabled)
-        self._memories: dict[str, Memory] = {}
-        self._bytes_sent = 0
+        self._whole = _patterns(call, whole)
+        self._global_top_k = flag(call, "global_top_k", global_top_k) and config.enabled
+        self._state, self._lock = _State({}), threading.Lock()
 
     @property
     def config(self) -> GradientCompressionConfig:
@@ -108,40 +124,66 @@ class GradientCompressor:
 
     @property
     def bytes_sent(self) -> int:
-        """The total size of this rank's `allreduce` messages; each goes to every other rank."""
-        return self._bytes_sent
+        """The total size of this rank's `allreduce` messages. One for all ranks counts once."""
+        return self._state.bytes_sent
+
+    @property
+    def bytes_received(self) -> int:
+        """What `allreduce` has brought from other ranks. Dense sums count as a ring moves them."""
+        return self._state.bytes_received
 
     @overload
-    def compress(self, gradient: Mapping[str, ArrayLike]) -> dict[str, CompressedGradient]: ...
+    def compress(
+        self, gradient: Mapping[str, ArrayLike], *, loss_scale: float = 1.0
+    ) -> dict[str, CompressedGradient]: ...
     @overload
-    def compress(self, gradient: ArrayLike, name: str | None = None) -> CompressedGradient: ...
-    def compress(self, gradient: Any, name: str | None = None) -> Any:
+    def compress(
+        self, gradient: ArrayLike, name: str | None = None, *, loss_scale: float = 1.0
+    ) -> CompressedGradient: ...
+    def compress(self, gradient: Any, name: str | None = None, *, loss_scale: float = 1.0) -> Any:
         """Take one step: a packet for an array, or a dict of packets for a dict of arrays.
 
         Parameters
         ----------
-        gradient : array_like of float, or a dict of them
+        gradient : array_like, or a dict of them
         name : str, optional
-            Which tensor an array is. Those without a name share one residual.
+            Which tensor an array is. Error feedback and warm-up need one.
+        loss_scale : float
+            What the loss was multiplied by. Floats are divided by it first, so the packets and the
+            residuals are in true units, and the scale may change from step to step.
 
         Raises
         ------
+        NonFiniteGradientError
+            If a gradient is not finite.
         ValueError
-            If a gradient is not finite, or its shape is not the one that its name had before.
+            If its shape is not the one that its name had before.
         """
-        steps = self._prepare("GradientCompressor.compress", gradient, name)
-        self._commit(steps)
-        return _as_given(gradient, {key: step.packet for key, step in steps.items()})
+        call = "GradientCompressor.compress"
+
+        def work(before: _State) -> tuple[Any, _State]:
+            memories, named = _draft(before, gradient, name), self._named(call, gradient, name)
+            partition, steps = self._steps(call, named, memories, loss_scale)
+            for step in steps:
+                step.finish()
+            packets = partition.merge(packets_in(step.batch) for step in steps)
+            if isinstance(gradient, Mapping):
+                return dict(zip(named, packets, strict=True)), before._replace(memories=memories)
+            return packets[0], before if name is None else before._replace(memories=memories)
+
+        return self._all_or_nothing(work)
 
     @overload
     def allreduce(
-        self, gradient: Mapping[str, ArrayLike], comm: Any
+        self, gradient: Mapping[str, ArrayLike], comm: Any, *, loss_scale: float = 1.0
     ) -> dict[str, NDArray[Any]]: ...
     @overload
     def allreduce(
-        self, gradient: ArrayLike, comm: Any, name: str | None = None
+        self, gradient: ArrayLike, comm: Any, name: str | None = None, *, loss_scale: float = 1.0
     ) -> NDArray[Any]: ...
-    def allreduce(self, gradient: Any, comm: Any, name: str | None = None) -> Any:
+    def allreduce(
+        self, gradient: Any, comm: Any, name: str | None = None, *, loss_scale: float = 1.0
+    ) -> Any:
         """Compress on every rank, and give each the dense mean of all the packets, bit for bit.
 
         If any rank's input is bad, or the ranks disagree on names or shapes, every rank raises the
@@ -149,31 +191,16 @@ class GradientCompressor:
 
         Parameters
         ----------
-        gradient, name
+        gradient, name, loss_scale
             As for `compress`.
         comm : mpi4py.MPI.Intracomm
         """
-        exchange.check_communicator(comm)
-        outcome: tuple[bytes, str] | Exception
-        try:
-            steps = self._prepare("GradientCompressor.allreduce", gradient, name)
-            own = {key: step.packet for key, step in steps.items()}
-            outcome = exchange.pack(own)
-        except Exception as error:  # the other ranks are waiting to hear from this one
-            outcome = error
-        messages, me = exchange.exchange(comm, outcome), comm.Get_rank()
-        means = average_gradients(
-            own if rank == me else exchange.unpack(message, own)
-            for rank, message in enumerate(messages)
-        )
-        results = {key: step.beside_gradient(means[key]) for key, step in steps.items()}
-        self._commit(steps)
-        self._bytes_sent += messages[me].size
-        return _as_given(gradient, results)
+        call = "GradientCompressor.allreduce"
+        return self._allreduce(call, MpiCollectives(call, comm), gradient, name, loss_scale)
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """A copy of the state, as a flat and versioned dict of arrays. It holds no settings."""
-        return state.save(self._memories)
+        return state.save(self._state.memories)
 
     def load_state_dict(self, state_dict: Mapping[str, ArrayLike], /) -> None:
         """Replace the state with a copy of one from `state_dict`.
@@ -183,85 +210,131 @@ class GradientCompressor:
         FormatError
             If it is damaged, or was saved by a compressor that keeps other arrays.
         """
-        self._memories = state.load(state_dict, self._fields)
+        memories = state.load(state_dict, self._fields)
+        self._all_or_nothing(lambda before: (None, before._replace(memories=memories)))
 
-    def _prepare(self, call: str, gradient: Any, name: str | None) -> dict[str, _Step]:
-        if not isinstance(gradient, Mapping):
-            gradient = {_UNNAMED if name is None else name: gradient}
-        elif name is not None:
-            raise TypeError(f"{call}: a dict has its own names, so name must be None")
-        for key in gradient:
-            if not isinstance(key, str):
-                raise TypeError(f"{call}: a name must be a str, got {type(key).__name__}")
-        return {key: self._step(call, key, value) for key, value in gradient.items()}
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles name these keys and `Memory`, so they stay for ever."""
+        stored = {key: value for key, value in vars(self).items() if key not in ("_state", "_lock")}
+        memories, sent, received, _ = self._state
+        counts = {"_bytes_sent": sent, "_bytes_received": received}
+        return stored | counts | {"_memories": state.separate(memories)}
 
-    def _step(self, call: str, name: str, value: Any) -> _Step:
-        label = "the gradient" if name == _UNNAMED else f"gradient {name!r}"
-        context = placement.context_for(call, value)
-        array = _as_gradient(call, label, value)
-        memory = self._memory(f"{call}: {label}", name, array, context)
-        given = array, memory, self._momentum
-        work = HostPasses(*given) if context is None else GpuPasses(context, *given)
-        k = self._count(array.size, memory.steps)
-        if k == 0 or (k == array.size and not self._fields):
-            indices, values = None, work.whole()
-        else:
-            indices, values = work.select(k)
-        with np.errstate(invalid="ignore"):  # bfloat16 warns of a NaN
-            if not np.isfinite(values).all():
-                reason = _why_not_finite(work.whole().reshape(array.shape))
-                raise ValueError(f"{call}: {label} {reason}")
-        encoded = Encoded.of(values, values.dtype if self._rounding is None else self._rounding)
-        packet = CompressedGradient._adopt(indices, encoded, array.shape)
-        if packet is None:
-            raise ValueError(f"{call}: {label} has a value too large to send as {self._rounding}")
-        commit = None
-        if self._fields and k:
-            commit = work.prepare_commit(None if self._rounding is None else values - packet.values)
-        return _Step(packet, memory, commit, isinstance(array, Tensor))
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        stored = {"_whole": BATCH_NORM_STATISTICS, "_global_top_k": False, **stored}
+        counts = stored.pop("_bytes_sent"), stored.pop("_bytes_received", 0)
+        self._state, self._lock = _State(stored.pop("_memories"), *counts), threading.Lock()
+        vars(self).update(stored)
 
-    def _memory(
-        self, subject: str, name: str, array: NDArray[Any] | Tensor, context: Context | None
-    ) -> Memory:
-        """The tensor's memory, where this step runs."""
-        memory, dtype = self._memories.get(name), working_dtype(array.dtype)
-        if memory is not None and memory.shape == array.shape:
-            if memory.residual is not None and memory.residual.dtype != dtype:
-                residual = f"its residual is {memory.residual.dtype}"
-                raise TypeError(f"{subject} is {array.dtype}, but {residual}; convert it")
-            return memory.on(context)
-        if memory is not None and (self._fields or name != _UNNAMED):
-            raise ValueError(f"{subject} has shape {array.shape}, but it had {memory.shape} before")
-        with context or nullcontext():
-            zeros = {field: (context or np).zeros(array.shape, dtype) for field in self._fields}
-        return Memory(array.shape, 0, context=context, **zeros)
+    def _all_or_nothing(self, work: Callable[[_State], tuple[Any, _State]]) -> Any:
+        after = None
+        try:
+            with self._lock:
+                before = self._state
+                result, after = work(before)
+                self._state = after
+            return result
+        except BaseException:
+            if self._state is after:  # an interrupt, at the last moment
+                self._state = before
+            raise
 
-    def _count(self, size: int, steps: int) -> int:
-        fraction = self._config.top_k_fraction if self._config.enabled else 1.0
-        if steps < self._warmup_steps:
-            fraction **= (steps + 1) / (self._warmup_steps + 1)
-        return min(size, max(1, math.ceil(size * fraction)))
+    def _named(self, call: str, gradient: Any, name: str | None) -> Mapping[str, Any]:
+        if isinstance(gradient, Mapping):
+            if name is not None:
+                raise TypeError(f"{call}: a dict has its own names, so name must be None")
+            check_names(call, gradient)
+            return gradient
+        if name is None and (self._fields or (self._warmup_steps and self._config.enabled)):
+            raise ValueError(
+                f"{call}: {'error feedback' if self._fields else 'warm-up'} needs a name for each"
+                " tensor, to tell them apart; give name=, or a dict"
+            )
+        check_names(call, [key := "" if name is None else name])
+        return {key: gradient}
 
-    def _commit(self, steps: dict[str, _Step]) -> None:
-        for name, (_, memory, commit, _) in steps.items():
-            if commit is not None:
-                commit()
-            memory.steps += 1
-            self._memories[name] = memory
+    def _steps(
+        self, call: str, named: Mapping[str, Any], memories: dict[str, Memory], loss_scale: Any
+    ) -> tuple[Partition, list[Step]]:
+        loss_scale = real_number(call, "loss_scale", loss_scale)
+        if not 0 < loss_scale <= _LARGEST_SCALE:
+            raise ValueError(f"{call}: loss_scale must be a positive float32, got {loss_scale}")
+        enabled = self._config.enabled
+        fraction = self._config.top_k_fraction if enabled else 1.0
+        options = self._warmup_steps, self._momentum, self._rounding, self._fields
+        settings = Settings(fraction, *options)
+        partition, groups, arrays, contexts = read_operands(
+            call, named, Rules(enabled, self._whole)
+        )
+        rows = zip(groups, arrays, contexts, strict=True)
+        return partition, [Step(call, settings, memories, *row, loss_scale) for row in rows]
+
+    def _allreduce(
+        self, call: str, peers: Collectives, gradient: Any, name: str | None, loss_scale: Any
+    ) -> Any:
+        def work(before: _State) -> tuple[Any, _State]:
+            memories, spread = _draft(before, gradient, name), before.spread
+            outcome: str | Exception
+            try:
+                named = self._named(call, gradient, name)
+                ordered = {key: named[key] for key in sorted(named)}
+                partition, steps = self._steps(call, ordered, memories, loss_scale)
+                packets = partition.merge(packets_in(step.batch) for step in steps)
+                groups = tuple(step.group for step in steps)
+                outcome, kinds = _layout(groups, self._config.enabled, self._global_top_k)
+                batches = [batch_of(alike) for alike in kinds.split(packets)]
+            except Exception as error:  # the other ranks are waiting to hear from this one
+                outcome = error
+            agree(call, peers, outcome)
+            means = []
+            for (is_whole, _), batch in zip(kinds.keys, batches, strict=True):
+                if is_whole:
+                    mean = dense_mean(peers, batch.values)
+                else:
+                    mean, spread = sparse_mean(peers, batch, self._global_top_k, spread)
+                means.append(batch.extents.split(mean))
+            results: dict[str, Any] = {}
+            for step, own in zip(steps, partition.split(kinds.merge(means)), strict=True):
+                step.finish(own if self._global_top_k else None)
+                results.update(zip(step.group.names, step.beside_gradients(own), strict=True))
+            sent, received = before.bytes_sent + peers.sent, before.bytes_received + peers.received
+            if isinstance(gradient, Mapping):
+                return {key: results[key] for key in named}, _State(
+                    memories, sent, received, spread
+                )
+            kept = before.memories if name is None else memories
+            return results.popitem()[1], _State(kept, sent, received, spread)
+
+        return self._all_or_nothing(work)
 
 
-def _as_given(gradient: Any, results: dict[str, Any]) -> Any:
-    return results if isinstance(gradient, Mapping) else results.popitem()[1]
+def _draft(before: _State, gradient: Any, name: str | None) -> dict[str, Memory]:
+    """The memories for a call to change. An array without a name has none, and leaves none."""
+    return {} if name is None and not isinstance(gradient, Mapping) else dict(before.memories)
 
 
-def _as_gradient(call: str, label: str, value: Any) -> NDArray[Any] | Tensor:
-    array = placement.operand(call, label, value)
-    if isinstance(value, list | tuple) and array.dtype.kind == "i":  # as in [4, -3, 2, 1]
-        return np.asarray(array, np.float64)
-    if native(array.dtype) not in FLOAT_DTYPES:
-        allowed = "float16, bfloat16, float32 or float64"
-        raise TypeError(f"{call}: {label} must be {allowed}, got {array.dtype}")
-    return array
+@functools.lru_cache(8)
+def _layout(groups: tuple[Group, ...], enabled: bool, global_top_k: bool) -> tuple[str, Partition]:
+    """What the ranks must agree on, and which tensors, in order of name, are reduced together."""
+    tensors = sorted(
+        (name, shape, group.exempt or not enabled, working_dtype(group.dtype).name)
+        for group in groups
+        for name, shape in zip(group.names, group.extents.shapes, strict=True)
+    )
+    held = {
+        repr(name): f"{'whole ' * is_whole}{dtype}{list(shape)}"
+        for name, shape, is_whole, dtype in tensors
+    }
+    text = json.dumps({"global_top_k": global_top_k} | held)
+    return text, Partition([tensor[2:] for tensor in tensors])
+
+
+def _patterns(call: str, given: Any) -> tuple[str, ...]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    patterns = (given,) if is_one else tuple(given)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"{call}: whole must be a sequence of str, got {given!r}")
+    return patterns
 
 
 def _value_dtype(call: str, given: Any) -> np.dtype[Any] | None:
@@ -274,11 +347,3 @@ def _value_dtype(call: str, given: Any) -> np.dtype[Any] | None:
     if dtype not in (BFLOAT16, np.int8):
         raise ValueError(f"{call}: value_dtype must be None, 'bfloat16' or 'int8', got {given!r}")
     return dtype
-
-
-def _why_not_finite(gradient: NDArray[Any]) -> str:
-    finite = np.isfinite(gradient)
-    if finite.all():
-        return "overflows when its residual is added"
-    position = tuple(map(int, np.unravel_index(finite.argmin(), gradient.shape)))
-    return f"must be finite, got {gradient[position]} at {position}"

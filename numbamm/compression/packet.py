@@ -1,7 +1,8 @@
 """One tensor's compressed gradient."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._errors import FormatError
 from ..ops.arguments import as_array, as_float_array, integer, native
 from . import wire
+from .batch import Batch, Extents
 from .indices import are_rising_below
 from .values import Encoded
 
@@ -36,7 +38,7 @@ class CompressedGradient:
            [-3. ,  0. ]])
     """
 
-    __slots__ = "_encoded", "_indices", "_shape", "_values"
+    __slots__ = "_batch", "_place"  # it is one tensor of a batch
 
     def __init__(self, indices: ArrayLike, values: ArrayLike, shape: Iterable[int]) -> None:
         call = "CompressedGradient"
@@ -53,62 +55,49 @@ class CompressedGradient:
         where, what = where.astype(np.int64), what.astype(native(what.dtype))
         if not are_rising_below(where, math.prod(shape)):
             raise ValueError(f"{call}: indices must rise strictly from 0 and fit shape {shape}")
-        if not self._set(where, Encoded.of(what, what.dtype), shape):
+        self._batch, self._place = Batch(Extents([shape]), where, Encoded.plain(what)), 0
+        if not self._batch.is_finite():
             raise ValueError(f"{call}: values must be finite")
-
-    @classmethod
-    def _adopt(
-        cls, indices: NDArray[np.int64] | None, encoded: Encoded, shape: tuple[int, ...]
-    ) -> "CompressedGradient | None":
-        """Take over contiguous arrays with valid indices. None if a value isn't finite."""
-        packet = cls.__new__(cls)
-        return packet if packet._set(indices, encoded, shape) else None
-
-    def _set(
-        self, indices: NDArray[np.int64] | None, encoded: Encoded, shape: tuple[int, ...]
-    ) -> bool:
-        self._encoded, self._values, self._shape = encoded, _frozen(encoded.decode()), shape
-        whole = indices is None or indices.size == math.prod(shape)
-        self._indices = None if indices is None or whole else _frozen(indices)
-        return bool(np.isfinite(self._values).all())
 
     @property
     def indices(self) -> NDArray[np.int64]:
         """Flat positions in C order, rising."""
-        return _frozen(np.arange(self._values.size)) if self._indices is None else self._indices
+        return _read_only(self._alone().places())
 
     @property
     def values(self) -> NDArray[Any]:
-        """The values that a receiver gets: float32, or float64 for a float64 gradient."""
-        return self._values
+        """What a receiver gets: float32, float64 for a float64 gradient, or a tensor's integers."""
+        firsts = self._batch.firsts
+        return _read_only(self._batch.values[firsts[self._place] : firsts[self._place + 1]])
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the gradient."""
-        return self._shape
+        return self._batch.extents.shapes[self._place]
 
     def to_dense(self) -> NDArray[Any]:
         """A new array of the gradient's shape, with zeros where nothing was sent."""
-        if self._indices is None:
-            return self._values.reshape(self._shape).copy()
-        dense = np.zeros(self._shape, self._values.dtype)
-        dense.reshape(-1)[self._indices] = self._values
+        batch = self._alone()
+        if batch.indices is None:
+            return batch.values.reshape(self.shape).copy()
+        dense = np.zeros(self.shape, batch.values.dtype)
+        dense.reshape(-1)[batch.indices] = batch.values
         return dense
 
     def to_bytes(self) -> bytes:
         """The packet in its versioned, checksummed wire format."""
-        return wire.write(self._indices, self._encoded, self._shape)
+        return wire.write(self._alone())
 
     @classmethod
-    def from_bytes(cls, data: Any, max_size: int = 1 << 31) -> "CompressedGradient":
+    def from_bytes(cls, data: Any, max_size: int | None = None) -> "CompressedGradient":
         """Read what `to_bytes` wrote.
 
         Parameters
         ----------
         data : bytes-like
-        max_size : int
+        max_size : int, optional
             The most elements that the dense gradient may have. A few bytes can declare a huge
-            shape, so a server should give the size that it expects.
+            shape, so the default is 2^15 for each byte of `data`, from 2^22 up to 2^31.
 
         Raises
         ------
@@ -116,29 +105,54 @@ class CompressedGradient:
             If the bytes are damaged, cut short, of another version or past `max_size`.
         """
         call = "CompressedGradient.from_bytes"
-        if integer(call, "max_size", max_size) < 0:
-            raise ValueError(f"{call}: max_size must be at least 0, got {max_size}")
+        max_size, view = wire.checked_max_size(call, max_size), wire.as_bytes(call, data)
         try:
-            view = memoryview(data)
-        except (TypeError, ValueError):  # the latter from an array whose dtype has no buffer format
-            raise TypeError(f"{call}: data must be bytes-like, got {type(data).__name__}") from None
-        view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
-        try:
-            packet = cls._adopt(*wire.read(view, int(max_size)))
+            return packets_in(wire.read(view, max_size), cls)[0]
         except FormatError as error:
             raise FormatError(f"{call}: {error}") from None
-        if packet is None:
-            raise FormatError(f"{call}: it holds a value that is not finite")
-        return packet
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_bytes, (self.to_bytes(), wire.MAX_ELEMENTS)
 
     def __repr__(self) -> str:
-        values = f"{self._values.size} {self._encoded.codes.dtype} values"
-        return f"<CompressedGradient of shape {self._shape}, {values}>"
+        values = f"{self.values.size} {self._batch.encoded.codes.dtype} values"
+        return f"<CompressedGradient of shape {self.shape}, {values}>"
+
+    def _alone(self) -> Batch:
+        return self._batch.part(self._place, self._place + 1)
 
 
-def _frozen(array: NDArray[Any]) -> NDArray[Any]:
-    array.flags.writeable = False
-    return array
+def packets_in(
+    batch: Batch, cls: type[CompressedGradient] = CompressedGradient
+) -> list[CompressedGradient]:
+    """A packet for each tensor."""
+    packets = [*map(object.__new__, itertools.repeat(cls, len(batch.extents.shapes)))]
+    for place, packet in enumerate(packets):
+        packet._batch = batch
+        packet._place = place
+    return packets
+
+
+def batch_of(packets: Sequence[CompressedGradient]) -> Batch:
+    """The reverse, for any packets of one decoded dtype. Neighbours are taken together."""
+    parts, batch = [], packets[0]._batch
+    first = stop = packets[0]._place
+    for packet in packets:
+        if packet._place != stop or packet._batch is not batch:
+            parts.append(batch.part(first, stop))
+            batch, first, stop = packet._batch, packet._place, packet._place
+        stop += 1
+    return Batch.join([*parts, batch.part(first, stop)])
+
+
+def check_packets(call: str, packets: Iterable[Any]) -> None:
+    for kind in set(map(type, packets)):
+        if not issubclass(kind, CompressedGradient):
+            got = kind.__name__
+            raise TypeError(f"{call}: each packet must be a CompressedGradient, got {got}")
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,75 +1,88 @@
-"""A step's passes over a dense gradient, on the host or on a GPU. Both give the same bits.
+"""A step's passes over dense, flat arrays, on the host or on a GPU. Both give the same bits."""
 
-`select` gives the top k of the gradient plus its memory; if any of those is not finite, nor is one
-of these. `prepare_commit` then does all that can fail, and gives what changes the memory.
-"""
-
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cpu.selection.keys import key_rule
-from ..cpu.selection.rows import from_words, select_rows
-from ..cpu.selection.sources import Carry
-from ..cpu.selection.sparse import commit
+from ..cpu.selection import sparse
+from ..cpu.selection.sparse import LONGEST_SEGMENT, weighted_mean
 from ..gpu.context import Context
 from ..gpu.copying import packed
 from ..gpu.selection import axes, feedback
 from ..gpu.tensor import Tensor
-from ..ops.arguments import native
-from .state import Memory
+from ..ops import placement
+
+__all__ = ["LONGEST_SEGMENT", "HostPasses", "passes_for", "weighted_mean"]
 
 
 class HostPasses:
-    def __init__(self, gradient: Any, memory: Memory, momentum: float) -> None:
-        self._flat = np.ascontiguousarray(gradient, native(gradient.dtype)).reshape(-1)
-        self._carry = Carry(memory.residual, memory.velocity, momentum)
+    accumulate = staticmethod(sparse.accumulate)
+    select = staticmethod(sparse.select_segments)
 
-    def whole(self) -> NDArray[Any]:
-        return self._flat.copy()
+    def flatten(self, arrays: Sequence[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Arrays end to end. One alone is not copied without need."""
+        if len(arrays) == 1:
+            return np.ascontiguousarray(arrays[0], dtype).reshape(-1)
+        return np.concatenate(arrays, axis=None, dtype=dtype)
 
-    def select(self, k: int) -> tuple[NDArray[np.int64], NDArray[Any]]:
-        dtype = (self._flat if self._carry.residual is None else self._carry.residual).dtype
-        rule = key_rule(dtype, "magnitude", nan_first=True)
-        words, indices = select_rows(self._flat, k, rule, False, self._carry)
-        self._indices = indices.reshape(-1)
-        return self._indices, from_words(words, dtype).reshape(-1)
+    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
 
-    def prepare_commit(self, unsent: NDArray[Any] | None) -> Callable[[], None]:
-        return lambda: commit(self._flat, self._carry, self._indices, unsent)
+    download = upload
+
+    def settle(
+        self, residual: Any, velocity: Any, indices: NDArray[np.int64], unsent: NDArray[Any] | None
+    ) -> None:
+        """At `indices`, clear the velocity, and leave only `unsent`, or zero, in the residual."""
+        residual[indices] = 0 if unsent is None else unsent
+        if velocity is not None:
+            velocity[indices] = 0
 
 
 class GpuPasses:
-    def __init__(
-        self, context: Context, gradient: NDArray[Any] | Tensor, memory: Memory, momentum: float
-    ) -> None:
+    """The same, for one tensor at a time."""
+
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._carry = feedback.Carry(memory.residual, memory.velocity, momentum)
-        with context:
-            self._flat = packed(context, context.tensor(gradient)).reshape((gradient.size,))
 
-    def whole(self) -> NDArray[Any]:
+    def accumulate(self, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         with self._context as context:
-            return context.read(self._flat)
+            return feedback.accumulate(context, *arguments)
 
-    def select(self, k: int) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    def select(
+        self, flat: Tensor, _starts: NDArray[np.int64], firsts: NDArray[np.int64]
+    ) -> tuple[NDArray[np.int64], NDArray[Any]]:
         with self._context as context:
-            sums = self._flat
-            if self._carry.residual is not None:
-                sums = feedback.totals(context, self._flat, self._carry)
-            values, self._indices = axes.select_along(
-                context, sums, k, None, "magnitude", False, nan_first=True
+            values, indices = axes.select_along(
+                context, flat, int(firsts[1]), None, "magnitude", False, nan_first=True
             )
-            return context.read(self._indices), context.read(values)
+            return context.read(indices), context.read(values)
 
-    def prepare_commit(self, unsent: NDArray[Any] | None) -> Callable[[], None]:
+    def flatten(self, arrays: Sequence[Any], _dtype: np.dtype[Any]) -> Tensor:
+        with self._context as context:
+            return packed(context, context.tensor(arrays[0])).reshape((arrays[0].size,))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        with self._context as context:
+            return context.tensor(array)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        with self._context as context:
+            return context.read(tensor)
+
+    def export(self, array: NDArray[Any]) -> Any:
+        with self._context as context:
+            return placement.export(context, context.tensor(array))
+
+    def settle(
+        self, residual: Any, velocity: Any, indices: NDArray[np.int64], unsent: NDArray[Any] | None
+    ) -> None:
         with self._context as context:
             left = None if unsent is None else context.tensor(unsent)
+            feedback.settle(context, residual, velocity, context.tensor(indices), left)
 
-        def apply() -> None:
-            with context:
-                feedback.commit(context, self._flat, self._carry, self._indices, left)
 
-        return apply
+def passes_for(context: Context | None) -> Any:
+    return HostPasses() if context is None else GpuPasses(context)

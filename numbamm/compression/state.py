@@ -1,8 +1,8 @@
 """What a compressor remembers of each tensor, and its stored form."""
 
-import dataclasses
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from .._errors import FormatError
 from ..gpu.context import Context
 from ..ops.arguments import as_array, native
+from .batch import Shape
+from .groups import Group, label
+from .passes import HostPasses, passes_for
+from .values import working_dtype
 from .wire import is_possible_shape
 
 _VERSION = 1
@@ -17,47 +21,82 @@ _ARRAYS = "residual", "velocity"
 _CALL = "GradientCompressor.load_state_dict"
 
 
-@dataclasses.dataclass
-class Memory:
-    shape: tuple[int, ...]
-    steps: int = 0
-    residual: Any = None  # contiguous and of `shape`, as is the velocity
+class Memory(NamedTuple):
+    """One tensor's, or a group's. A step makes a new one, so a step that fails leaves no trace."""
+
+    shape: Shape  # of a group: its size
+    steps: Any = 0  # of a group: an array, with a count for each tensor
+    residual: Any = None  # contiguous, as is the velocity
     velocity: Any = None
     context: Context | None = None  # whose `Tensor`s they are, or None for NumPy's arrays
-
-    def __post_init__(self) -> None:
-        # Kernels write to these, and unpickling may lend read-only memory, as Ray and joblib do.
-        for field in _ARRAYS:
-            if isinstance(array := getattr(self, field), np.ndarray):
-                setattr(self, field, np.require(array, requirements=["C", "W"]))
+    group: Group | None = None
 
     def on(self, context: Context | None) -> "Memory":
         """Itself if it is there already, and otherwise a copy on that GPU or on the host."""
         if context is self.context:
             return self
-        arrays: tuple[Any, ...] = self.residual, self.velocity
-        if self.context is not None:
-            with self.context:
-                arrays = tuple(None if a is None else self.context.read(a) for a in arrays)
-        if context is not None:
-            with context:
-                arrays = tuple(None if a is None else context.tensor(a) for a in arrays)
-        return Memory(self.shape, self.steps, arrays[0], arrays[1], context)
+        source, target = passes_for(self.context), passes_for(context)
+        residual, velocity = (
+            None if array is None else target.upload(source.download(array))
+            for array in (self.residual, self.velocity)
+        )
+        return self._replace(residual=residual, velocity=velocity, context=context)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        host = self.on(None)
-        return Memory, (self.shape, self.steps, host.residual, host.velocity)
+    def split(self) -> dict[str, "Memory"]:
+        """A copy on the host of the memory of each tensor of a group."""
+        assert self.group is not None
+        host, extents = self.on(None), self.group.extents
+        arrays: list[Any] = [
+            [tensor.copy() for tensor in extents.split(array)]
+            for array in (host.residual, host.velocity)
+            if array is not None
+        ]
+        memories = map(Memory, extents.shapes, self.steps.tolist(), *arrays)
+        return dict(zip(self.group.names, memories, strict=True))
+
+
+def recall(call: str, memories: dict[str, Memory], group: Group, fields: tuple[str, ...]) -> Memory:
+    """A group's memory. Other groups that its tensors were in are split up, within `memories`."""
+    memory = memories.get(group.names[0])
+    if memory is not None and group.is_like(memory.group):
+        return memory
+    dtype, parts = working_dtype(group.dtype), []
+    for name, shape in zip(group.names, group.extents.shapes, strict=True):
+        if name in memories and memories[name].group is not None:
+            memories |= memories[name].split()
+        zeros: Any = (np.zeros(shape, dtype) for _ in fields)
+        part = memories.get(name) or Memory(shape, 0, *zeros)
+        subject = f"{call}: {label(name)}"
+        if part.shape != shape:
+            raise ValueError(f"{subject} has shape {shape}, but it had {part.shape} before")
+        if fields and part.residual.dtype != dtype:
+            raise TypeError(f"{subject} is {dtype}, but its residual is {part.residual.dtype}")
+        parts.append(part)
+    arrays: dict[str, Any] = {
+        field: HostPasses().flatten([getattr(part, field) for part in parts], dtype)
+        for field in fields
+    }
+    steps = np.array([part.steps for part in parts], np.int64)
+    return Memory((group.extents.size,), steps, group=group, **arrays)
+
+
+def separate(memories: Mapping[str, Memory]) -> dict[str, Memory]:
+    """A copy on the host of each tensor's own memory."""
+    tensors: dict[str, Memory] = {}
+    for name, memory in memories.items():
+        if name not in tensors:
+            tensors |= {name: copy.deepcopy(memory)} if memory.group is None else memory.split()
+    return tensors
 
 
 def save(memories: Mapping[str, Memory]) -> dict[str, NDArray[Any]]:
     state = {"version": np.array([_VERSION], np.int64)}
-    for name, memory in memories.items():
+    for name, memory in separate(memories).items():
         state[f"shape/{name}"] = np.array([len(memory.shape), *memory.shape], np.int64)
         state[f"steps/{name}"] = np.array([memory.steps], np.int64)
-        host = memory.on(None)
         for field in _ARRAYS:
-            if (array := getattr(host, field)) is not None:
-                state[f"{field}/{name}"] = array.copy() if host is memory else array
+            if (array := getattr(memory, field)) is not None:
+                state[f"{field}/{name}"] = array
     return state
 
 

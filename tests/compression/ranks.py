@@ -1,10 +1,13 @@
 """What each rank does for test_allreduce.py. A failed assertion aborts them all."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import numbamm as nmm
+from numbamm.compression import collectives
 
 from .test_compressor import compressor, frozen
 
@@ -20,7 +23,7 @@ def all_ranks_get_the_mean_of_the_packets(comm):
     """Each rank has its own settings, so the messages differ in length."""
     options = [{}, {"value_dtype": "int8"}, {"value_dtype": "bfloat16"}, {"error_feedback": False}]
     twins = [compressor(0.01 * (1 + rank), **options[rank]) for rank in range(comm.size)]
-    ours, sent = compressor(0.01 * (1 + comm.rank), **options[comm.rank]), 0
+    ours = compressor(0.01 * (1 + comm.rank), **options[comm.rank])
     for step in range(3):
         means = ours.allreduce(gradients(comm.rank, step), comm)
         packets = [twin.compress(gradients(rank, step)) for rank, twin in enumerate(twins)]
@@ -29,8 +32,6 @@ def all_ranks_get_the_mean_of_the_packets(comm):
             total = sum(named[name].to_dense().astype(np.float64) for named in packets)
             assert_array_equal(mean, np.float32(total / comm.size), strict=True)
         assert comm.allgather(frozen(means)) == [frozen(means)] * comm.size
-        sent += sum(8 + len(packet.to_bytes()) for packet in packets[comm.rank].values())
-    assert ours.bytes_sent == sent
     assert frozen(ours.state_dict()) == frozen(twins[comm.rank].state_dict())
 
 
@@ -52,14 +53,18 @@ def bad_input_on_one_rank_raises_on_all(comm):
     ours.allreduce({"a": good}, comm)
     before = frozen(ours.state_dict())
     for bad, error, words in [
-        ({"a": good, "b": good * np.nan}, ValueError, f"on rank {last}, gradient 'b' must be"),
+        (
+            {"a": good, "b": good * np.nan},
+            nmm.NonFiniteGradientError,
+            f"on rank {last}, gradient 'b' must be",
+        ),
         ({"a": good[:3], "b": good}, ValueError, f"on rank {last}, gradient 'a' has shape"),
         ({"a": good, "b": "text"}, TypeError, f"on rank {last}"),
         ({"a": good, "b": Unreadable()}, RuntimeError, "the disk is gone"),
-        ({"a": good, "b": good[:3]}, ValueError, rf"rank {last} has .*'b': float32\[3\]"),
+        ({"a": good, "b": good[:3]}, ValueError, rf"rank {last} has 'b': float32\[3\]"),
         ({"a": good, "c": good}, ValueError, "must agree"),
         ({}, ValueError, "must agree"),
-        (good, ValueError, "must agree"),
+        (good, ValueError, f"on rank {last}, error feedback needs a name"),
     ]:
         with pytest.raises(error, match=words):
             ours.allreduce(bad if comm.rank == last else {"a": good, "b": good}, comm)
@@ -73,9 +78,11 @@ def main():
     comm = MPI.COMM_WORLD
     all_ranks_get_the_mean_of_the_packets(comm)
     plain_arrays_and_sub_communicators_work(comm)
+    with mock.patch.object(collectives, "ROUND_BYTES", 1024):
+        all_ranks_get_the_mean_of_the_packets(comm)
     bad_input_on_one_rank_raises_on_all(comm)
     with pytest.raises(ValueError, match="null communicator"):
-        compressor(0.5).allreduce([1.0], comm.Split(MPI.UNDEFINED))
+        compressor(0.5).allreduce([1.0], comm.Split(MPI.UNDEFINED), "w")
     finished = comm.reduce(1)
     if comm.rank == 0:
         print(f"{finished} ranks passed")

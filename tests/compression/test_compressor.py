@@ -1,8 +1,10 @@
 import dataclasses
+import itertools
 import math
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ml_dtypes
@@ -58,6 +60,9 @@ def test_config_types(arguments):
         ({"value_dtype": "int4"}, ValueError),
         ({"value_dtype": "nonsense"}, ValueError),
         ({"error_feedback": "no"}, TypeError),
+        ({"whole": [3]}, TypeError),
+        ({"whole": None}, TypeError),
+        ({"global_top_k": 1}, TypeError),
     ],
 )
 def test_bad_options(options, error):
@@ -71,7 +76,7 @@ def test_bad_options(options, error):
 )
 @pytest.mark.parametrize("feedback", [True, False])
 def test_how_many_are_kept(size, fraction, k, feedback):
-    packet = compressor(fraction, error_feedback=feedback).compress(np.ones(size, np.float32))
+    packet = compressor(fraction, error_feedback=feedback).compress(np.ones(size, np.float32), "w")
     assert packet.indices.tolist() == list(range(k))
 
 
@@ -140,13 +145,13 @@ def test_equals_the_recurrence_in_numpy(dtype, momentum, value_dtype, rng):
 
 def assert_every_element_is_sent_or_owed(gradient):
     ours = compressor(0.01)
-    sent = sum(ours.compress(gradient).to_dense() for _ in range(2))
+    sent = sum(ours.compress(gradient, "").to_dense() for _ in range(2))
     assert_array_equal(sent + ours.state_dict()["residual/"], 2 * gradient)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
 @pytest.mark.parametrize("size", [32_769, 5 * 32_768, 2_200_001])
-def test_the_commit_covers_a_gradient_once(size, threads, set_threads, rng):
+def test_a_step_covers_a_gradient_once(size, threads, set_threads, rng):
     set_threads(threads)
     assert_every_element_is_sent_or_owed(rng.standard_normal(size, np.float32))
 
@@ -169,7 +174,7 @@ def test_int8_at_the_ends_of_the_range(value):
 
 def test_warm_up_falls_geometrically():
     warming = compressor(2**-8, warmup_steps=3)
-    counts = [warming.compress(np.ones(1024, np.float32)).indices.size for _ in range(6)]
+    counts = [warming.compress(np.ones(1024, np.float32), "w").indices.size for _ in range(6)]
     assert counts == [256, 64, 16, 4, 4, 4]
 
 
@@ -200,7 +205,9 @@ def test_a_value_that_is_not_finite_changes_nothing(bad, place, options, rng):
     ours.compress({"a": good, "b": good})
     before, spoiled = frozen(ours.state_dict()), good.copy()
     spoiled[place] = bad
-    with pytest.raises(ValueError, match=rf"gradient 'b' must be finite.*\({place},\)"):
+    with pytest.raises(
+        nmm.NonFiniteGradientError, match=rf"gradient 'b' must be finite.*\({place},\)"
+    ):
         ours.compress({"a": good, "new": good, "b": spoiled})
     assert frozen(ours.state_dict()) == before
 
@@ -221,6 +228,11 @@ def test_nan_is_refused_in_every_dtype(dtype, enabled):
         (np.full(4, 3e38, np.float32), "w", ValueError, "overflows"),
         (np.full(4, 3.4e38, np.float32), "new", ValueError, "too large to send as bfloat16"),
         (np.ones(4, int), "w", TypeError, "int64"),
+        (np.ones(4, complex), "new", TypeError, "complex128"),
+        (np.ones(4, np.float32), None, ValueError, "error feedback needs a name"),
+        ([np.ones(2), np.ones(2)], "new", TypeError, "list of arrays"),
+        ({"new": [[np.ones(2)], [np.ones(2)]]}, None, TypeError, "list of arrays"),
+        ((np.ones(2), np.ones(3)), "new", TypeError, "tuple of arrays"),
         (None, "w", TypeError, "object"),
         (np.ones(4, np.float32), 3, TypeError, "name must be a str"),
         ({3: np.ones(4)}, None, TypeError, "name must be a str"),
@@ -279,13 +291,13 @@ def test_states_are_copies():
 def test_a_compressor_unpickled_from_read_only_memory_leaves_it_alone():
     ours, buffers = compressor(0.25, momentum=0.5), []
     gradient = np.float32([4, -3, 2, 1])
-    ours.compress(gradient)
+    ours.compress(gradient, "w")
     data = pickle.dumps(ours, 5, buffer_callback=buffers.append)
     lent = [bytes(buffer) for buffer in buffers]
     twin = pickle.loads(data, buffers=lent)
-    sent = twin.compress(gradient).to_bytes()
+    sent = twin.compress(gradient, "w").to_bytes()
     assert lent == [bytes(buffer) for buffer in buffers] != []
-    assert sent == ours.compress(gradient).to_bytes()
+    assert sent == ours.compress(gradient, "w").to_bytes()
     assert frozen(twin.state_dict()) == frozen(ours.state_dict())
 
 
@@ -334,6 +346,80 @@ def test_a_damaged_state_is_refused_and_changes_nothing(key, value):
 def test_a_state_from_other_settings_is_refused():
     with pytest.raises(nmm.FormatError, match=r"'velocity/w'.*momentum"):
         compressor(0.25).load_state_dict(stored_state())
+
+
+def test_tensors_without_names_never_share_a_state():
+    with pytest.raises(ValueError, match="warm-up needs a name"):
+        compressor(0.25, error_feedback=False, warmup_steps=2).compress([1.0])
+    stateless = compressor(0.25, error_feedback=False)
+    stateless.compress([1.0, 2.0], name="")
+    before = frozen(stateless.state_dict())
+    stateless.compress([1.0])
+    assert frozen(stateless.state_dict()) == before
+
+
+def test_a_pickle_of_release_0_1_resumes_under_the_empty_name():
+    """One step of [4, -3, 2, 1] without a name, keeping a quarter."""
+    ours = pickle.loads((SAMPLES / "compressor-v1.pickle").read_bytes())
+    assert ours.compress([0.0] * 4, name="").to_dense().tolist() == [0, -3, 0, 0]
+
+
+@pytest.mark.parametrize("options", [{"momentum": 0.5, "value_dtype": "int8"}, {}])
+def test_an_interrupt_anywhere_changes_nothing(options, rng):
+    shapes = {"a": (9,), "b": (3, 4), "large": (70_000,)}
+    gradients = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    ours, twin = compressor(0.1, **options), compressor(0.1, **options)
+    for each in ours, twin, twin:
+        expected = nmm.gradients_to_bytes(each.compress(gradients))
+    before, lines_left, tracer = frozen(ours.state_dict()), 0, sys.gettrace()
+
+    def interrupt(frame, event, _):
+        nonlocal lines_left
+        if Path(frame.f_code.co_filename).parent.name != "compression":
+            return None
+        lines_left -= event == "line" and frame.f_code.co_name != "_all_or_nothing"
+        if lines_left < 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for lines in itertools.count():
+        lines_left = lines
+        sys.settrace(interrupt)
+        try:
+            packets = ours.compress(gradients)
+            break
+        except KeyboardInterrupt:
+            assert frozen(ours.state_dict()) == before
+        finally:
+            sys.settrace(tracer)
+    assert lines > 50
+    assert nmm.gradients_to_bytes(packets) == expected
+    assert frozen(ours.state_dict()) == frozen(twin.state_dict())
+
+
+def test_threads_that_share_a_compressor_lose_no_step():
+    ours, gradient = compressor(0.01), np.ones(70_000, np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        [*pool.map(lambda name: ours.compress(gradient, name), "abcd" * 20)]
+    assert [ours.state_dict()[f"steps/{name}"].item() for name in "abcd"] == [20] * 4
+
+
+@pytest.mark.parametrize("options", [{"momentum": 0.9}, {"error_feedback": False}])
+def test_a_changing_loss_scale_is_as_unscaling_first(options, rng):
+    scaled, plain = (compressor(0.1, whole=["bias"], **options) for _ in range(2))
+    for scale in 1024.0, 3.0, 0.5:
+        floats = {name: rng.standard_normal(99, np.float32) for name in ("weight", "bias")}
+        unscaled = {name: array / np.float32(scale) for name, array in floats.items()}
+        packets = scaled.compress(floats | {"count": np.int64(7)}, loss_scale=scale)
+        expected = plain.compress(unscaled | {"count": np.int64(7)})
+        assert nmm.gradients_to_bytes(packets) == nmm.gradients_to_bytes(expected)
+    assert frozen(scaled.state_dict()) == frozen(plain.state_dict())
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, np.nan, np.inf, 1e39])
+def test_a_bad_loss_scale(scale):
+    with pytest.raises(ValueError, match="loss_scale must be a positive"):
+        compressor(0.5).compress([1.0], "w", loss_scale=scale)
 
 
 def test_importing_does_not_load_mpi():

@@ -134,6 +134,11 @@ def test_fuzz_behind_a_valid_checksum(name, rng):
     ("body", "words"),
     [
         (header(0, (2**31 + 1,)), "max_size"),
+        (header(0, (2**16, 2**15)), "36 bytes stand for 2147483648 elements"),
+        (header(0, (2**22 + 1,)), "give max_size"),
+        (header(1, (2**30,)) + struct.pack("<fI", 1, 1 << 30), "give max_size"),
+        (header(0, (4,), decoded=19, code=19), "0 int64 values for 4"),
+        (header(1, (1,), decoded=24, code=24) + b"\2", "neither 0 nor 1"),
         (header(0, (2**40, 2**40)), "larger than any"),
         (header(0, (0, 2**63)), "larger than any"),
         (header(0, (1,) * 65), "larger than any"),
@@ -155,6 +160,18 @@ def test_impossible_packets_are_refused_with_no_large_allocation(body, words):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
+
+
+@pytest.mark.parametrize(("size", "count"), [(2**22, 1), (10**9, 10**4)])
+def test_very_sparse_packets_open_by_default(size, count):
+    packet = nmm.CompressedGradient(np.arange(count), np.ones(count, np.float16), size)
+    assert from_bytes(packet.to_bytes()).shape == (size,)
+
+
+def test_the_stored_integers_open_and_are_written_alike():
+    packet = from_bytes(stored("whole-int64"))
+    assert_array_equal(packet.to_dense(), np.int64([[2**53 + 1, -1]]), strict=True)
+    assert packet.to_bytes() == sealed(header(2, (1, 2), 1, 19, 19) + packet.values.tobytes())
 
 
 def test_max_size_counts_elements():

@@ -1,15 +1,13 @@
 """Gradient compression on the GPU sends, and remembers, the bits that it does on the CPU."""
 
 import pickle
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from numbamm.compression import exchange
-
 from ..compression import test_compressor as cpu
+from ..compression.peers import run_ranks_as_threads
 from ..compression.test_compressor import compressor, frozen
 
 
@@ -30,6 +28,7 @@ class TestInABlock:
         "a_resumed_run_has_the_same_bits",
         "states_are_copies",
         "the_stored_state_resumes",
+        "a_changing_loss_scale_is_as_unscaling_first",
     ):
         vars()[f"test_{name}"] = staticmethod(getattr(cpu, f"test_{name}"))
 
@@ -49,8 +48,8 @@ def test_the_same_bits_as_the_cpu(dtype, shape, options, make_gpu, rng):
     gpu, host, device = make_gpu(), compressor(0.01, **options), compressor(0.01, **options)
     for _ in range(3):
         gradient = (rng.standard_normal(shape) * rng.lognormal(0, 2, (shape[0], 1))).astype(dtype)
-        sent = device.compress(gpu.asarray(gradient).T).to_bytes()
-        assert sent == host.compress(gradient.T).to_bytes()
+        sent = device.compress(gpu.asarray(gradient).T, "w").to_bytes()
+        assert sent == host.compress(gradient.T, "w").to_bytes()
     assert frozen(device.state_dict()) == frozen(host.state_dict())
 
 
@@ -60,7 +59,7 @@ def test_the_residual_stays_on_the_device(gpu, rng, monkeypatch):
     read = context.read
     monkeypatch.setattr(context, "read", lambda tensor: moved.append(tensor.size) or read(tensor))
     for _ in range(2):
-        ours.compress(gradient)
+        ours.compress(gradient, "w")
     assert moved == [20] * 4
 
 
@@ -71,11 +70,11 @@ def test_the_state_follows_the_gradients(make_gpu, rng):
         gradient = rng.standard_normal(100, np.float32)
         if gpu is None:
             roaming = pickle.loads(pickle.dumps(roaming))
-            packet = roaming.compress(gradient)
+            packet = roaming.compress(gradient, "w")
         else:
             with gpu:
-                packet = roaming.compress(gradient)
-        assert packet.to_bytes() == settled.compress(gradient).to_bytes()
+                packet = roaming.compress(gradient, "w")
+        assert packet.to_bytes() == settled.compress(gradient, "w").to_bytes()
     assert frozen(roaming.state_dict()) == frozen(settled.state_dict())
 
 
@@ -103,15 +102,14 @@ def test_running_out_of_memory_changes_nothing(make_gpu):
     assert frozen(ours.state_dict()) == before
 
 
-def test_a_mean_is_where_its_gradient_is(gpu, monkeypatch):
-    monkeypatch.setattr(exchange, "check_communicator", lambda comm: None)
-    monkeypatch.setattr(exchange, "exchange", lambda _, sent: [np.frombuffer(sent[0], np.uint8)])
-    gradient, alone = np.float32([[1, -3], [2, 0]]), mock.Mock(Get_rank=lambda: 0)
-    means = compressor(0.5).allreduce({"host": gradient, "device": gpu.asarray(gradient)}, alone)
+def test_a_mean_is_where_its_gradient_is(gpu):
+    gradient = np.float32([[1, -3], [2, 0]])
+    gradients = {"host": gradient, "device": gpu.asarray(gradient)}
+    (means,) = run_ranks_as_threads(1, lambda comm: compressor(0.5).allreduce(gradients, comm))
     assert isinstance(means["host"], np.ndarray)
     assert means["device"].get().tolist() == means["host"].tolist() == [[0, -3], [2, 0]]
 
 
-def test_integers_on_the_device_are_refused(gpu):
-    with pytest.raises(TypeError, match=r"the gradient must be float16.*got int32"):
-        compressor(0.5).compress(gpu.asarray(np.ones(4, np.int32)))
+def test_integers_on_the_device_are_sent_whole(gpu):
+    packet = compressor(0.5).compress(gpu.asarray(np.int32([1, 2, 3])), "counts")
+    np.testing.assert_array_equal(packet.to_dense(), np.int32([1, 2, 3]), strict=True)

@@ -1,4 +1,4 @@
-"""Dense passes that apply sparse values on the way: committing a step, and averaging packets."""
+"""Gradient compression's passes: error feedback, the top k of many tensors, and the mean."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,30 +8,63 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from ..._integers import ceildiv
 from ..kernel import Task, kernel
-from ..pool import thread_count
-from ..simd import Doubles, Int64s, Pointer, Value, loop, pointer_at, tile
-from .keys import lanes_of
-from .sources import Carry, Source
+from ..simd import (
+    Doubles,
+    Int64s,
+    Pointer,
+    Value,
+    Var,
+    constant,
+    loop,
+    pointer_at,
+    register_dtype,
+    tile,
+)
+from ..simd.compaction import Compaction
+from .keys import bits_dtype, key_rule, lane_numbers, lanes_of, word_dtype
+from .rows import from_words, select_rows
+from .threshold import SPARE_KEYS, end_of_ties, find_threshold, vectors
 
-_SPAN = 1 << 15  # elements to a task of the mean: their sums stay in the second-level cache
-_COMMIT_SPANS = 1 << 15, 1 << 18  # the shortest and the longest
+LONGEST_SEGMENT = 1 << 16  # its keys must fit a thread's scratch
+_SPAN = 1 << 15  # elements to a task: a mean's sums stay in the second-level cache
+_LONG_SPAN = 1 << 19  # a huge page, which the thread that first writes to it must clear
 _STREAMS, _RUN = 2, 32  # memory is fastest in a few far-apart streams, a few lines at a time
 
 
-def commit(
-    gradient: NDArray[Any], carry: Carry, indices: NDArray[np.int64], unsent: NDArray[Any] | None
-) -> None:
-    """Add a flat gradient to its carry. At `indices`, leave only `unsent`, or zero."""
-    arrays = gradient, carry.residual, carry.velocity, indices, unsent
-    (shortest, longest), parts = _COMMIT_SPANS, thread_count()
-    span = min(max(gradient.size // (8 * parts) & -shortest, shortest), longest)
-    spans = -(-gradient.size // span)
-    parts = min(parts, spans)
-    spans_a_part = -(-spans // parts)
-    sizes = gradient.size, indices.size, span, parts, spans_a_part
-    run = _commit(Source.of(gradient.dtype, carry)).run
-    run(parts * spans_a_part, *arrays, carry.momentum, *sizes)
+def accumulate(
+    gradient: NDArray[Any],
+    residual: NDArray[Any],
+    velocity: NDArray[Any] | None,
+    momentum: float,
+    loss_scale: float,
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """The residual and the velocity with a gradient added, as new arrays. All are flat."""
+    results = np.empty_like(residual), None if velocity is None else np.empty_like(velocity)
+    span = _LONG_SPAN if gradient.size > 16 * _LONG_SPAN else _SPAN
+    arguments = gradient, residual, velocity, *results, momentum, loss_scale, gradient.size, span
+    _accumulate(gradient.dtype, velocity is not None).run(ceildiv(gradient.size, span), *arguments)
+    return results
+
+
+def select_segments(
+    flat: NDArray[Any], starts: NDArray[np.int64], firsts: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    """The rising indices, and the values, of the largest magnitudes in each segment; NaN first.
+
+    Segment i is `flat[starts[i] : starts[i + 1]]`, and its share of the results is from
+    `firsts[i]` to `firsts[i + 1]`. If there are several, none is over `LONGEST_SEGMENT`.
+    """
+    count = int(firsts[-1])
+    if starts.size == 2 and flat.size > LONGEST_SEGMENT:
+        rule = key_rule(flat.dtype, "magnitude", nan_first=True)
+        words, indices = select_rows(flat, count, rule, False)
+        return indices.reshape(-1), from_words(words, flat.dtype).reshape(-1)
+    indices, values = np.empty(count, np.int64), np.empty(count, flat.dtype)
+    arguments = flat, starts, firsts, indices, values, starts.size - 1
+    _select_segments(bits_dtype(flat.dtype)).run(ceildiv(flat.size, _SPAN), *arguments)
+    return indices, values
 
 
 def weighted_mean(
@@ -39,15 +72,16 @@ def weighted_mean(
     values: Sequence[NDArray[Any]],
     weights: NDArray[np.float64],
     divisor: float,
-    out: NDArray[Any],
-) -> None:
-    """Sum in float64, in order. `values` have `out`'s dtype; indices of None mean every place."""
+    size: int,
+) -> NDArray[Any]:
+    """Sum in float64, in order. `values` have one dtype; indices of None mean every place."""
     addresses = [
         (0 if where is None else where.ctypes.data, what.ctypes.data, what.size)
         for where, what in zip(indices, values, strict=True)
     ]
-    table = np.array(addresses, np.int64)
-    _mean(out.dtype).run(-(-out.size // _SPAN), table, weights, out, divisor, out.size, len(table))
+    table, out = np.array(addresses, np.int64), np.empty(size, values[0].dtype)
+    _mean(out.dtype).run(ceildiv(size, _SPAN), table, weights, out, divisor, size, len(table))
+    return out
 
 
 @njit
@@ -66,56 +100,121 @@ def _is_null(pointer: Pointer) -> Value:
 
 
 @kernel
-def _commit(source: Source) -> Task:
-    has_velocity, vector = source.has_velocity, lanes_of(source.total)
+def _accumulate(dtype: np.dtype[Any], has_velocity: bool) -> Task:
+    """`update = gradient / loss_scale + momentum * velocity` and `residual + update`, for a span.
+
+    The arrays are flat. Nothing is fused, so that every processor gives the same bits.
+    """
+    total = register_dtype(dtype)
+    vector = lanes_of(total)
 
     @tile
-    def accumulate(
-        gradient: Pointer, residual: Pointer, velocity: Pointer, momentum: Value, count: Value
+    def add_span(
+        gradient: Pointer,
+        residual: Pointer,
+        velocity: Pointer,
+        new_residual: Pointer,
+        new_velocity: Pointer,
+        momentum: Value,
+        loss_scale: Value,
+        start: Value,
+        stop: Value,
     ) -> None:
         def add(place: Value, lanes: int) -> None:
-            update = source.update(gradient + place, velocity + place, momentum, lanes)
-            (residual + place).store(update + (residual + place).load(lanes))
+            update = (gradient + place).load(lanes) / loss_scale.to(total)
             if has_velocity:
-                (velocity + place).store(update)
+                update += (velocity + place).load(lanes) * momentum.to(total)
+                (new_velocity + place).store(update)
+            (new_residual + place).store(update + (residual + place).load(lanes))
 
-        length = count // _STREAMS & -_RUN
-        for run in loop(length, step=_RUN):
+        length = (stop - start) // _STREAMS & -_RUN
+        for run in loop(start + length, start=start, step=_RUN):
             for stream, lane in itertools.product(range(_STREAMS), range(0, _RUN, vector)):
                 add(length * stream + run + lane, vector)
-        for place in loop(count, start=_STREAMS * length):
+        for place in loop(stop, start=start + _STREAMS * length):
             add(place, 0)
 
     @njit
     def task(
         index: int,
         _scratch: Int64s,
-        gradient: Annotated[Pointer, source.element],
-        residual: Annotated[Pointer, source.total],
-        velocity: Annotated[Pointer, source.total],
-        indices: Int64s,
-        unsent: Annotated[Pointer, source.total],
+        gradient: Annotated[Pointer, dtype],
+        residual: Annotated[Pointer, total],
+        velocity: Annotated[Pointer, total],
+        new_residual: Annotated[Pointer, total],
+        new_velocity: Annotated[Pointer, total],
         momentum: float,
+        loss_scale: float,
         size: int,
-        count: int,
         span: int,
-        parts: int,
-        spans_a_part: int,
     ) -> None:
-        # Backwards from the end of each thread's part, which selection has left in the cache.
-        start = min(((index % parts + 1) * spans_a_part - 1 - index // parts) * span, size)
-        stop = min(start + span, size)
-        accumulate(gradient + start, residual + start, velocity + start, momentum, stop - start)
-        for place in range(_first_from(indices, count, start), _first_from(indices, count, stop)):
-            residual[indices[place]] = 0.0 if _is_null(unsent) else unsent[place]
-            if has_velocity:
-                velocity[indices[place]] = 0.0
+        arrays, start = (gradient, residual, velocity, new_residual, new_velocity), index * span
+        add_span(*arrays, momentum, loss_scale, start, min(start + span, size))
+
+    return task
+
+
+@tile
+def _magnitudes(floats: Pointer, length: Value, keys: Pointer) -> None:
+    """The floats' bits without their signs, which order them by magnitude, with NaN first."""
+    lanes, unsigned = lanes_of(keys.dtype), int(np.iinfo(floats.dtype).max)
+    whole = length & -lanes
+    for place in loop(whole, step=lanes):
+        (keys + place).store((floats + place).load(lanes) & unsigned)
+    for place in loop(length, start=whole):
+        keys[place] = floats[place] & unsigned
+
+
+@tile
+def _top_positions(keys: Pointer, length: Value, bar: Value, ties_end: Value, out: Pointer) -> None:
+    """Where the keys are above `bar`, or equal it before `ties_end`."""
+    word, count = keys.dtype, Var(constant(0, np.int64))
+    for vector, place, valid in vectors(keys, length):
+        early = lane_numbers(word) < (ties_end - place).to(word)
+        compact = Compaction(((vector > bar.to(word)) | (vector == bar.to(word)) & early) & valid)
+        (out + count.value).store(compact.lane_numbers() + place.to(word))
+        count.value += compact.count
+
+
+@kernel
+def _select_segments(bits: np.dtype[Any]) -> Task:
+    """`select_segments` on floats' bits, for the segments that start within a span."""
+    word = word_dtype(bits)
+
+    @njit
+    def task(
+        index: int,
+        spare: Annotated[Pointer, word],
+        flat: Annotated[Pointer, bits],
+        starts: Int64s,
+        firsts: Int64s,
+        indices: Int64s,
+        values: Annotated[Pointer, bits],
+        segments: int,
+    ) -> None:
+        keys = spare + 2 * SPARE_KEYS
+        length_of_keys = (keys + 2 * LONGEST_SEGMENT).cast(np.int64)
+        stop = _first_from(starts, segments, (index + 1) * _SPAN)
+        for segment in range(_first_from(starts, segments, index * _SPAN), stop):
+            start, first = starts[segment], firsts[segment]
+            length, k = starts[segment + 1] - start, firsts[segment + 1] - first
+            if not k:
+                continue
+            _magnitudes(flat + start, length, keys)
+            length_of_keys[0] = length
+            bar, ties = find_threshold(keys, length_of_keys, 1, 0, k, spare)
+            _top_positions(keys, length, bar, end_of_ties(keys, length, bar, ties), spare)
+            for place in range(k):
+                indices[first + place] = start + spare[place]
+                values[first + place] = flat[start + spare[place]]
 
     return task
 
 
 @kernel
 def _mean(dtype: np.dtype[Any]) -> Task:
+    """A span of the mean. `table` has each packet's addresses of indices and values, and count."""
+
     @tile
     def packet_at(entry: Pointer) -> tuple[Pointer, Pointer, Value]:
         return pointer_at(entry[0], np.int64), pointer_at(entry[1], dtype), entry[2]

@@ -1,9 +1,10 @@
 """Gradient compression's error feedback, with the same roundings as on the CPU."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 
+from ..._integers import ceildiv
 from ..context import Context
 from ..kernel import Program, kernel
 from ..simt import (
@@ -27,36 +28,33 @@ _THREADS, _LOADS = 256, 4
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
-class Carry(NamedTuple):
-    """Contiguous arrays that are added to a flat gradient: float32, or float64 if it is."""
+def accumulate(
+    context: Context,
+    gradient: Tensor,
+    residual: Tensor,
+    velocity: Tensor | None,
+    momentum: float,
+    loss_scale: float,
+) -> tuple[Tensor, Tensor | None]:
+    """The residual and the velocity with a gradient added, as new tensors. All are flat."""
+    new_residual = context.empty(gradient.shape, residual.dtype)
+    new_velocity = None if velocity is None else context.empty(gradient.shape, residual.dtype)
+    arguments = gradient, residual, velocity, momentum, loss_scale, new_residual, new_velocity
+    blocks = ceildiv(gradient.size, _THREADS * _LOADS)
+    context.launch(_accumulate(gradient.dtype), blocks, *arguments, gradient.size)
+    return new_residual, new_velocity
 
-    residual: Tensor
-    velocity: Tensor | None
-    momentum: float
 
-
-def totals(context: Context, gradient: Tensor, carry: Carry) -> Tensor:
-    """The gradient plus its carry, which stays as it is."""
-    out = context.empty(gradient.shape, carry.residual.dtype)
-    _add(context, gradient, carry, out, None)
-    return out
-
-
-def commit(
-    context: Context, gradient: Tensor, carry: Carry, indices: Tensor, unsent: Tensor | None
+def settle(
+    context: Context,
+    residual: Tensor,
+    velocity: Tensor | None,
+    indices: Tensor,
+    unsent: Tensor | None,
 ) -> None:
-    """Add a flat gradient to its carry. At `indices`, leave only `unsent`, or zero."""
-    _add(context, gradient, carry, carry.residual, carry.velocity)
-    arguments = carry.residual, carry.velocity, indices, unsent, indices.size
-    context.launch(_settle(carry.residual.dtype), -(-indices.size // _THREADS), *arguments)
-
-
-def _add(
-    context: Context, gradient: Tensor, carry: Carry, out: Tensor, out_velocity: Tensor | None
-) -> None:
-    blocks = -(-gradient.size // (_THREADS * _LOADS))
-    arguments = gradient, *carry, out, out_velocity, gradient.size
-    context.launch(_accumulate(gradient.dtype), blocks, *arguments)
+    """At `indices`, clear the velocity, and leave only `unsent`, or zero, in the residual."""
+    arguments = residual, velocity, indices, unsent, indices.size
+    context.launch(_settle(residual.dtype), ceildiv(indices.size, _THREADS), *arguments)
 
 
 @kernel({(FLOAT16,): "", (BFLOAT16,): "", (_FLOAT32,): "", (_FLOAT64,): "DADD"})
@@ -68,6 +66,7 @@ def _accumulate(dtype: np.dtype[Any]) -> Program:
         residual: Annotated[Pointer, total],
         velocity: Annotated[Pointer, total],
         momentum: Annotated[Value, total],
+        loss_scale: Annotated[Value, total],
         out: Annotated[Pointer, total],
         out_velocity: Annotated[Pointer, total],
         size: Int64,
@@ -87,7 +86,8 @@ def _accumulate(dtype: np.dtype[Any]) -> Program:
         ]
         for place, (given, owed, moving) in zip(places, loaded, strict=True):
             return_if(place >= size)
-            update = where(has_velocity, given + moving * momentum, given)
+            unscaled = given / loss_scale
+            update = where(has_velocity, unscaled + moving * momentum, unscaled)
             out[place] = update + owed
             with when(~out_velocity.is_null()):
                 out_velocity[place] = update

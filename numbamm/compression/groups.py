@@ -1,0 +1,112 @@
+"""Reading a call's gradients, and grouping them so that small tensors share their passes."""
+
+import fnmatch
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..gpu.context import Context
+from ..ops import placement
+from ..ops.arguments import FLOAT_DTYPES, native
+from .batch import Extents, Shape
+from .partition import Partition
+from .passes import LONGEST_SEGMENT
+from .values import is_integer, working_dtype
+
+_PLANS_KEPT = 16  # a model has the same tensors at every step
+
+
+class Group(NamedTuple):
+    """Tensors that are laid end to end. One that is large, or on a GPU, is alone."""
+
+    names: tuple[str, ...]
+    extents: Extents
+    dtype: np.dtype[Any]
+    exempt: bool  # from compression, by its name or for being integers
+
+    def is_like(self, other: "Group | None") -> bool:
+        """Whether one memory serves both."""
+        return other is self or (
+            other is not None
+            and (other.names, other.extents.shapes) == (self.names, self.extents.shapes)
+            and working_dtype(other.dtype) == working_dtype(self.dtype)
+        )
+
+
+class Rules(NamedTuple):
+    """The settings that decide the groups."""
+
+    enabled: bool
+    whole: tuple[str, ...]
+
+
+class Operands(NamedTuple):
+    partition: Partition  # of the call's tensors into the groups
+    groups: list[Group]
+    arrays: list[list[Any]]  # each group's
+    contexts: list[Context | None]
+
+
+def label(name: str) -> str:
+    return f"gradient {name!r}" if name else "the gradient"
+
+
+def read_operands(call: str, gradients: Mapping[str, Any], rules: Rules) -> Operands:
+    names, arrays = tuple(gradients), list(gradients.values())
+    if set(map(type, arrays)) == {np.ndarray}:
+        contexts = [placement.context_for(call)] * len(arrays)
+    else:
+        contexts = [placement.context_for(call, value) for value in arrays]
+        arrays = [_as_tensor(call, name, value) for name, value in gradients.items()]
+    on_gpu = tuple(map(bool, contexts)) if any(contexts) else ()
+    shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
+    partition, groups = _plan(call, names, tuple(shapes), tuple(dtypes), on_gpu, rules)
+    firsts = [each[0] for each in partition.split(contexts)]
+    return Operands(partition, groups, partition.split(arrays), firsts)
+
+
+def _as_tensor(call: str, name: str, value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return placement.operand(call, label(name), value)
+    if _holds_arrays(value):
+        raise TypeError(
+            f"{call}: {label(name)} is a {type(value).__name__} of arrays; give a dict with a name"
+            " for each, or stack them if they are one tensor"
+        )
+    array = placement.operand(call, label(name), value)
+    return np.asarray(array, np.float64) if array.dtype.kind == "i" else array  # as in [4, -3, 2]
+
+
+def _holds_arrays(items: list[Any] | tuple[Any, ...]) -> bool:
+    return any(
+        _holds_arrays(item)
+        if isinstance(item, list | tuple)
+        else hasattr(item, "shape") and not isinstance(item, np.generic)
+        for item in items
+    )
+
+
+@functools.lru_cache(_PLANS_KEPT)
+def _plan(
+    call: str,
+    names: tuple[str, ...],
+    shapes: tuple[Shape, ...],
+    dtypes: tuple[np.dtype[Any], ...],
+    on_gpu: tuple[bool, ...],
+    rules: Rules,
+) -> tuple[Partition, list[Group]]:
+    keys: list[Any] = []
+    for place, (name, shape, dtype) in enumerate(zip(names, shapes, dtypes, strict=True)):
+        if not (is_integer(dtype) or native(dtype) in FLOAT_DTYPES):
+            allowed = "float16, bfloat16, float32, float64 or integers"
+            raise TypeError(f"{call}: {label(name)} must be {allowed}, got {dtype}")
+        exempt = is_integer(dtype) or any(fnmatch.fnmatchcase(name, each) for each in rules.whole)
+        is_large = rules.enabled and not exempt and math.prod(shape) > LONGEST_SEGMENT
+        alone = is_large or (on_gpu and on_gpu[place])
+        keys.append((native(dtype), exempt, place if alone else None))
+    partition = Partition(keys)
+    members = zip(partition.split(names), partition.split(shapes), partition.keys, strict=True)
+    return partition, [Group(tuple(n), Extents(s), *key[:2]) for n, s, key in members]

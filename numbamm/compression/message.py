@@ -1,0 +1,198 @@
+"""A dict of packets as one message. docs/gradient-formats.md specifies its bytes."""
+
+import functools
+import itertools
+import json
+import operator
+import struct
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import FormatError
+from .._integers import ceildiv
+from . import wire
+from .batch import Batch, Extents, Shape
+from .packet import CompressedGradient, batch_of, check_packets, packets_in
+from .partition import Partition
+from .values import INT8_BLOCK, block_edges
+
+_MAGIC, _VERSION = b"NMGD", 1
+_HEADER = struct.Struct("<4sBQ")
+_LONGEST_SHARED = 255
+_TABLES_KEPT = 8  # a model sends the same table at every step
+_FREE_TEXT, _TEXT_PER_BYTE = 1 << 20, 64  # how far a table may inflate
+
+
+class _Section(NamedTuple):
+    """Tensors whose values are stored together."""
+
+    decoded: np.dtype[Any]
+    code: np.dtype[Any]
+    extents: Extents
+    counts: NDArray[np.int64]
+    length: int  # in bytes
+
+
+def gradients_to_bytes(packets: Mapping[str, CompressedGradient]) -> bytes:
+    """A dict of packets as one versioned, checksummed message.
+
+    It is far shorter than the packets' own bytes when there are many small tensors.
+
+    Parameters
+    ----------
+    packets : dict of CompressedGradient
+        As `GradientCompressor.compress` gives for a dict.
+
+    Examples
+    --------
+    >>> import numbamm as nmm
+    >>> packet = nmm.CompressedGradient([1], [0.5], (3,))
+    >>> nmm.gradients_to_bytes({"bias": packet})[:4]
+    b'NMGD'
+    """
+    call = "gradients_to_bytes"
+    if not isinstance(packets, Mapping):
+        raise TypeError(f"{call}: packets must be a dict, got {type(packets).__name__}")
+    items = list(packets.values())
+    check_packets(call, items)
+    check_names(call, packets)
+    owners = [packet._batch for packet in items]
+    kinds = {batch: (*wire.dtype_ids(batch.encoded), batch.indices is None) for batch in {*owners}}
+    if sum(batch.extents.size for batch in kinds) > wire.MAX_ELEMENTS:
+        raise ValueError(f"{call}: the packets stand for more than 2^59 elements in all")
+    keys = tuple(map(kinds.__getitem__, owners))
+    batches = [batch_of(group) for group in _partition(keys).split(items)]
+    layouts = tuple((batch.extents.shapes, np.diff(batch.firsts).tobytes()) for batch in batches)
+    table = _write_table(tuple(packets), keys, layouts)
+    bodies = [part for b in batches for part in wire.body(b.indices, b.encoded, b.extents.size)]
+    return wire.sealed([_HEADER.pack(_MAGIC, _VERSION, len(table)), table, *bodies])
+
+
+def gradients_from_bytes(data: Any, max_size: int | None = None) -> dict[str, CompressedGradient]:
+    """Read what `gradients_to_bytes` wrote.
+
+    Parameters
+    ----------
+    data : bytes-like
+    max_size : int, optional
+        The most elements that the dense tensors may have in all. A few bytes can declare huge
+        shapes, so the default is 2^15 for each byte of `data`, or 2^22 if that is more, and 2^31
+        for any one tensor.
+
+    Returns
+    -------
+    dict of CompressedGradient
+        In the order in which it was written.
+
+    Raises
+    ------
+    FormatError
+        If the bytes are damaged, cut short, of another version or past `max_size`.
+
+    Examples
+    --------
+    >>> import numbamm as nmm
+    >>> data = nmm.gradients_to_bytes({"bias": nmm.CompressedGradient([1], [0.5], (3,))})
+    >>> nmm.gradients_from_bytes(data)["bias"].to_dense()
+    array([0. , 0.5, 0. ])
+    """
+    call = "gradients_from_bytes"
+    max_size, view = wire.checked_max_size(call, max_size), wire.as_bytes(call, data)
+    try:
+        return _read(view, max_size)
+    except FormatError as error:
+        raise FormatError(f"{call}: {error}") from None
+
+
+def check_names(call: str, names: Iterable[Any]) -> None:
+    for kind in set(map(type, names)):
+        if not issubclass(kind, str):
+            raise TypeError(f"{call}: a name must be a str, got {kind.__name__}")
+
+
+_partition = functools.lru_cache(_TABLES_KEPT)(Partition)
+
+
+@functools.lru_cache(_TABLES_KEPT)
+def _write_table(
+    names: tuple[str, ...],
+    keys: tuple[tuple[int, int, bool], ...],
+    layouts: tuple[tuple[tuple[Shape, ...], bytes], ...],
+) -> bytes:
+    partition = _partition(keys)
+    columns = partition.merge(
+        [
+            [number, *key[:2], count, shape]
+            for shape, count in zip(shapes, np.frombuffer(counts, np.int64).tolist(), strict=True)
+        ]
+        for number, (key, (shapes, counts)) in enumerate(zip(partition.keys, layouts, strict=True))
+    )
+    rows = []
+    for previous, name, rest in zip(("", *names), names, columns, strict=False):
+        shared = sum(itertools.takewhile(bool, map(operator.eq, previous[:_LONGEST_SHARED], name)))
+        rows.append([shared, name[shared:], *rest])
+    text = json.dumps(rows, separators=(",", ":")).encode()
+    return zlib.compress(text).ljust(ceildiv(len(text) - _FREE_TEXT, _TEXT_PER_BYTE), b"\0")
+
+
+def _read(data: memoryview, max_size: int | None) -> dict[str, CompressedGradient]:
+    (table_length,) = wire.read_header(data, _HEADER, _MAGIC, _VERSION, "a message")
+    wire.check_seal(data)
+    start = _HEADER.size + table_length
+    names, partition, sections = _read_table(bytes(data[_HEADER.size : start]))
+    length = start + sum(section.length for section in sections) + wire.CHECKSUM.size
+    if length != len(data):
+        raise FormatError(f"its table declares {length} bytes, got {len(data)}")
+    size = sum(section.extents.size for section in sections)
+    largest = max((int(section.extents.sizes.max()) for section in sections), default=0)
+    wire.check_size(size, largest, length, max_size)
+    batches = [_read_section(data[start : (start := start + s.length)], s) for s in sections]
+    return dict(zip(names, partition.merge(map(packets_in, batches)), strict=True))
+
+
+def _read_section(data: memoryview, section: _Section) -> Batch:
+    decoded, code, extents, counts, _ = section
+    edges = block_edges(decoded, code, counts)
+    batch = wire.read_body(data, decoded, code, extents, int(counts.sum()), edges)
+    if (np.diff(batch.firsts) != counts).any():
+        raise FormatError("its indices disagree with its table")
+    return batch
+
+
+@functools.lru_cache(_TABLES_KEPT)
+def _read_table(table: bytes) -> tuple[list[str], Partition, list[_Section]]:
+    try:
+        text = zlib.decompressobj().decompress(table, _FREE_TEXT + _TEXT_PER_BYTE * len(table))
+        rows = json.loads(text)
+    except (zlib.error, ValueError, RecursionError):
+        rows = None
+    if not isinstance(rows, list) or not all(map(_is_row, rows)):
+        raise FormatError("its table is damaged")
+    names, name = [], ""
+    for shared, rest, *_ in rows:
+        names.append(name := name[:shared] + rest)
+    if len(set(names)) < len(names):
+        raise FormatError("its table repeats a name")
+    partition = Partition([tuple(row[2:5]) for row in rows])
+    return names, partition, [_section(group) for group in partition.split(rows)]
+
+
+def _is_row(row: Any) -> bool:
+    if not isinstance(row, list) or [*map(type, row)] != [int, str, int, int, int, int, list]:
+        return False
+    return 0 <= row[0] <= _LONGEST_SHARED and {*map(type, row[-1])} <= {int}
+
+
+def _section(rows: list[Any]) -> _Section:
+    decoded, code = wire.dtypes_of(*rows[0][3:5])
+    counts, shapes = [row[-2] for row in rows], [tuple(row[-1]) for row in rows]
+    size = sum(wire.checked_size(*tensor, decoded) for tensor in zip(shapes, counts, strict=True))
+    if size > wire.MAX_ELEMENTS:
+        raise FormatError("its tensors are larger than any array")
+    blocks = sum(ceildiv(count, INT8_BLOCK) for count in counts)
+    length = wire.body_length(decoded, code, size, sum(counts), blocks)
+    return _Section(decoded, code, Extents(shapes), np.array(counts, np.int64), length)
