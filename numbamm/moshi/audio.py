@@ -16,6 +16,7 @@ from ..io import atomic
 from ..io.files import printable, quoted
 from ..ops.arguments import as_float_array, integer
 from .mp3 import FRAME_SAMPLES, mp3_parts
+from .ogg import link_starts, ogg_parts
 
 _LEAST_RATE, _MOST_RATE = 100, 10_000_000
 _BLOCK_VALUES = 1 << 16  # also well below the size at which the Vorbis encoder overflows its stack
@@ -64,12 +65,15 @@ class AudioReader:
                 raise self._refusal(
                     f"its rate is {self._rate} Hz, not {_LEAST_RATE} to {_MOST_RATE}"
                 )
-            self._pieces = stack.enter_context(contextlib.closing(self._whole(file)))
+            links = link_starts(self._path) if file.format == "OGG" and self._path.is_file() else []
+            pieces = self._chained(links) if len(links) > 1 else self._whole(file)
+            self._pieces = stack.enter_context(contextlib.closing(pieces))
             self._next = next(self._pieces, None)
             if self._next is None:
                 raise self._refusal("it holds no samples, or its header was never finished")
             self._resources = stack.pop_all()
-        self.seconds: float | None = length / self._rate if length < _UNKNOWN_LENGTH else None
+        is_stated = length < _UNKNOWN_LENGTH and len(links) < 2
+        self.seconds: float | None = length / self._rate if is_stated else None
 
     def blocks(self, sample_rate: int, size: int) -> Iterator[NDArray[np.float32]]:
         """The mean of the channels at `sample_rate`, `size` samples at a time but for the last.
@@ -140,6 +144,11 @@ class AudioReader:
                         raise
         if not has_parts:
             yield from self._mono(file, min(self._rate, _BLOCK_VALUES // file.channels))
+
+    def _chained(self, links: list[int]) -> Generator[NDArray[np.float32], None, None]:
+        for descriptor in ogg_parts(self._path, links):
+            with self._decoder(descriptor) as part:
+                yield from self._mono(part, min(self._rate, _BLOCK_VALUES // part.channels))
 
     def _mono(self, file: Any, count: int) -> Iterator[NDArray[np.float32]]:
         if file.samplerate != self._rate:

@@ -18,7 +18,8 @@ FRAME_SAMPLES = 1152
 _FRAME = re.compile(rb"(\xff[\xe2\xe3\xf2\xf3\xfa\xfb]).{22,1439}?\1", re.DOTALL)
 _STATED_LENGTH = re.compile(rb".{13,38}(Xing|Info)", re.DOTALL)
 _SEARCHED_BYTES = 4096
-_ID3V1_BYTES, _ID3V2_HEADER_BYTES = 128, 10
+_ID3V1_BYTES, _ID3V2_HEADER_BYTES, _APE_HEADER_BYTES = 128, 10, 32
+_APE_IS_HEADER = 1 << 29  # the same 32 bytes also end a tag
 
 
 def mp3_parts(path: Path) -> Iterator[int]:
@@ -34,14 +35,24 @@ def mp3_parts(path: Path) -> Iterator[int]:
 def _seek_frame(file: BinaryIO) -> bytes | None:
     """Go past tags and padding to the next frame, if there is one, and give its first bytes."""
     offset = file.tell()
-    while (data := file.read(_SEARCHED_BYTES)).startswith((b"TAG", b"ID3")):
-        size = sum(byte << 7 * place for place, byte in enumerate(data[9:5:-1]))
-        offset += _ID3V1_BYTES if data.startswith(b"TAG") else _ID3V2_HEADER_BYTES + size
-        file.seek(offset)
-    if data.startswith(b"APETAGEX") or not (frame := _FRAME.search(data)):
+    while size := _skipped_bytes(data := file.read(_SEARCHED_BYTES)):
+        offset = file.seek(offset + size)
+    if not (frame := _FRAME.search(data)):
         return None
     file.seek(offset + frame.start())
     return data[frame.start() :]
+
+
+def _skipped_bytes(data: bytes) -> int:
+    """The size of the tag or the padding that `data` starts with."""
+    if data.startswith(b"TAG"):
+        return _ID3V1_BYTES
+    if data.startswith(b"ID3"):
+        return _ID3V2_HEADER_BYTES + sum(byte << 7 * at for at, byte in enumerate(data[9:5:-1]))
+    if data.startswith(b"APETAGEX"):
+        is_header = int.from_bytes(data[20:24], "little") & _APE_IS_HEADER
+        return _APE_HEADER_BYTES + (int.from_bytes(data[12:16], "little") if is_header else 0)
+    return len(data) - len(data.lstrip(b"\0"))
 
 
 def _piped(path: Path, offset: int) -> int:

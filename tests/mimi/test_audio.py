@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 import sys
 import threading
 import tracemalloc
@@ -66,7 +67,36 @@ def mp3(pcm, rate=48000):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("between", [b"", b"TAG" + bytes(125), b"ID3\3\0\0\0\0\0\x20" + bytes(32)])
+def ape_tag(items):
+    header, footer = (
+        struct.pack("<8s4I8x", b"APETAGEX", 2000, len(items) + 32, 1, flags << 29)
+        for flags in (5, 4)
+    )
+    return header + items + footer
+
+
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_ogg_files_joined_end_to_end(tmp_path, subtype):
+    links = []
+    for channels in 1, 2, 1:
+        pcm = np.outer(tone(24000), np.ones(channels))
+        soundfile.write(file := io.BytesIO(), pcm, 24000, subtype, format="OGG")
+        links.append(file.getvalue())
+    (tmp_path / "a.ogg").write_bytes(b"".join(links))
+    assert decibels(read(tmp_path / "a.ogg"), np.tile(tone(24000), 3)) > 20
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        b"",
+        b"TAG" + bytes(125),
+        b"ID3\3\0\0\0\0\0\x20" + bytes(32),
+        ape_tag(b"x" * 9000),
+        bytes(9000),
+    ],
+    ids=["nothing", "ID3v1", "ID3v2", "APE", "padding"],
+)
 def test_mp3_files_joined_end_to_end(tmp_path, between):
     (tmp_path / "a.mp3").write_bytes(3 * (mp3(tone(48000)) + between))
     assert decibels(read(tmp_path / "a.mp3"), np.tile(tone(24000), 3)) > 25
