@@ -28,7 +28,7 @@ class Settings(NamedTuple):
             powers = np.minimum((steps + 1) / (self.warmup_steps + 1), 1).tolist()
             fractions = [self.fraction**power for power in powers]
         counts: NDArray[np.int64] = np.ceil(sizes * fractions).astype(np.int64)
-        return np.minimum(np.maximum(counts, 1, counts), sizes, counts)
+        return np.minimum(np.maximum(counts, 1), sizes, out=counts)
 
 
 class Step:
