@@ -7,10 +7,10 @@ from posixpath import dirname
 from .files import quoted
 from .folder import Source, stays_inside
 from .gguf import part_name
+from .shards import INDEX_SUFFIX
 
-_INDEX = ".safetensors.index.json"
-SUFFIXES = (".gguf", ".safetensors", _INDEX)
-_STANDARD_NAMES = ("model.safetensors", f"model{_INDEX}")
+SUFFIXES = (".gguf", ".safetensors", INDEX_SUFFIX)
+_STANDARD_NAMES = ("model.safetensors", f"model{INDEX_SUFFIX}")
 _MAX_LISTED = 40
 
 
@@ -45,7 +45,7 @@ def _is_weights(name: str) -> bool:
 
 def _models(files: Collection[str]) -> list[str]:
     """One name for each model: an index stands for the shards beside it, a part for the rest."""
-    indexed = {dirname(name) for name in files if name.lower().endswith(_INDEX)}
+    indexed = {dirname(name) for name in files if name.lower().endswith(INDEX_SUFFIX)}
     by_first_part: dict[str, str] = {}
     for name in sorted(files):
         if not (name.lower().endswith(".safetensors") and dirname(name) in indexed):

@@ -45,7 +45,7 @@ class Joined:
 
     def entry(self) -> Entry:
         """Make the tensor, to see what it is."""
-        nbytes = sum(_entry(piece).nbytes or 0 for piece in self.pieces)
+        nbytes = sum(entry_of(piece).nbytes or 0 for piece in self.pieces)
         entry = replace(Entry.of(self()), make=self, nbytes=nbytes)
         release_pages()
         return entry
@@ -53,9 +53,9 @@ class Joined:
 
 def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
     """A checkpoint's tensors, without its cache."""
-    return {name: _entry(make) for name, make in checkpoint._makers.items()}
+    return {name: entry_of(make) for name, make in checkpoint._makers.items()}
 
 
-def _entry(make: Callable[[], Tensor]) -> Entry:
+def entry_of(make: Callable[[], Tensor]) -> Entry:
     assert isinstance(make, Entry | Joined)
     return make if isinstance(make, Entry) else make.entry()

@@ -69,10 +69,10 @@ class Folder:
         require(self, listed_by, names)
         first = self.root / listed_by
         # If the first file is itself a link, the model's folder is also where that leads.
-        homes = self.root.resolve(), first.resolve().parent
+        folders = self.root.resolve(), first.resolve().parent
         for name in names:
             target = (self.root / name).resolve()
-            if not any(map(target.is_relative_to, homes)) and not is_hub_blob(target):
+            if not any(map(target.is_relative_to, folders)) and not is_hub_blob(target):
                 raise refusal(first, f"the shard {quoted(name)} links out of the model's folder")
         paths = [self.root / name for name in names]
         self.shards += paths

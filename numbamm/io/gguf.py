@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from .._integers import round_up
 from ..formats.table import LAYOUTS
 from ..ops.array import QuantizedArray
 from .checkpoint import Contents, Tensor
@@ -17,6 +18,7 @@ from .files import FileData, map_file, quoted, refusal, view
 from .folder import Source
 from .gguf_header import Header, TensorInfo, parse_header
 
+_F8_E4M3 = 43
 DENSE_TYPES: dict[int, np.dtype[Any]] = {
     0: np.dtype("<f4"),
     1: np.dtype("<f2"),
@@ -26,6 +28,7 @@ DENSE_TYPES: dict[int, np.dtype[Any]] = {
     27: np.dtype("<i8"),
     28: np.dtype("<f8"),
     30: np.dtype(ml_dtypes.bfloat16),
+    _F8_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
 }
 SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 _QUANTIZED_TYPES = {t.ggml_type: t for t in LAYOUTS.values() if t.ggml_type is not None}
@@ -87,7 +90,7 @@ def _without_split_keys(contents: Contents) -> Contents:
 def _read_part(path: Path) -> Contents:
     data = map_file(path)
     header = parse_header(path, data)
-    start = _round_up(header.size, header.alignment)
+    start = round_up(header.size, header.alignment)
     _check_extents(path, header, start, len(data))
     return Contents(
         {name: _entry(path, data, start, name, info) for name, info in header.tensors.items()},
@@ -110,7 +113,7 @@ def _check_extents(path: Path, header: Header, start: int, file_size: int) -> No
     """As in ggml, each tensor must start at the first aligned byte after the one before."""
     end, end_is_known = header.size, True
     for name, info in header.tensors.items():
-        first, expected = start + info.offset, _round_up(end, header.alignment)
+        first, expected = start + info.offset, round_up(end, header.alignment)
         if first < expected or first % header.alignment or (end_is_known and first != expected):
             raise refusal(
                 path, f"{quoted(name)} has offset {info.offset}, where {expected - start} is next"
@@ -124,8 +127,12 @@ def _check_extents(path: Path, header: Header, start: int, file_size: int) -> No
                 f" of {file_size}",
             )
     # Some writers leave out the last padding, but none writes a part of it.
-    if end_is_known and end < file_size < _round_up(end, header.alignment):
+    if end_is_known and end < file_size < round_up(end, header.alignment):
         raise refusal(path, f"cut short: the file ends at byte {file_size}, within its padding")
+    # Forks of ggml give this number to larger blocks, which only the offsets give away.
+    for name, info in [*header.tensors.items()][-1:]:
+        if info.ggml_type == _F8_E4M3 and file_size > round_up(end, header.alignment):
+            raise refusal(path, f"{quoted(name)} has GGUF type 43, but more bytes than F8_E4M3")
 
 
 def _size(path: Path, name: str, info: TensorInfo) -> int | None:
@@ -168,7 +175,3 @@ def _type_name(ggml_type: int) -> str | None:
         return GGMLQuantizationType(ggml_type).name.lower()
     except ValueError:
         return None
-
-
-def _round_up(size: int, alignment: int) -> int:
-    return size + -size % alignment

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
-from .files import MAX_HEADER_BYTES, check_shape, quoted, refusal
+from .files import MAX_AXES, MAX_HEADER_BYTES, check_shape, quoted, refusal
 
 MAGIC = b"GGUF"
 NUMBER_TYPES: dict[int, np.dtype[Any]] = {
@@ -30,7 +30,6 @@ DEFAULT_ALIGNMENT = 32
 MAX_NESTING = 8
 
 _VERSIONS = (2, 3)
-_MAX_AXES = 4
 _MAX_NAME_BYTES = 1024
 # Each of these becomes a Python object, many times its size in the file.
 _MAX_IN_FILE = {"keys": 1 << 16, "tensors": 1 << 18, "strings": 1 << 22, "inner arrays": 1 << 16}
@@ -96,8 +95,8 @@ class _Parser:
 
     def _tensor_info(self, name: str) -> TensorInfo:
         axes = self._integer(_U32)
-        if axes > _MAX_AXES:
-            raise self._refusal(f"{quoted(name)} has {axes} axes; GGUF allows {_MAX_AXES}")
+        if axes > MAX_AXES:  # ggml stops at 4, but video models have 5
+            raise self._refusal(f"{quoted(name)} has {axes} axes; the limit is {MAX_AXES}")
         shape = tuple(self._integer(_U64) for _ in range(axes))[::-1]
         check_shape(self._path, name, shape)
         return TensorInfo(shape, self._integer(_U32), self._integer(_U64))
@@ -113,7 +112,7 @@ class _Parser:
             raise self._refusal(f"metadata arrays are nested more than {MAX_NESTING} deep")
         kind = self._integer(_U32)
         if kind == STRING:
-            return [self._string() for _ in range(self._count("strings"))]
+            return self._strings(self._count("strings"))
         if kind == ARRAY:
             return [self._array(depth + 1) for _ in range(self._count("inner arrays"))]
         return self._numbers(kind, self._integer(_U64))
@@ -136,6 +135,19 @@ class _Parser:
 
     def _string(self) -> str:
         return self._text(self._integer(_U64))
+
+    def _strings(self, count: int) -> list[str]:
+        """`_string`, many times. A vocabulary has so many that the calls would cost the most."""
+        data, size_at, end = self._data, _U64.unpack_from, self._position
+        limit, strings = min(len(data), MAX_HEADER_BYTES), list[str]()
+        for _ in range(count):
+            start = end + 8
+            end = start + size_at(data, end)[0] if start <= limit else start
+            if end > limit:
+                break
+            strings.append(data[start:end].decode("utf-8", "surrogateescape"))
+        self._skip(end - self._position)  # raises if the loop broke off
+        return strings
 
     def _text(self, size: int) -> str:
         start = self._skip(size)

@@ -22,6 +22,7 @@ from .gguf_metadata import encode_string, encode_value
 
 _VERSION = 3
 _MAX_ALIGNMENT = 1 << 24
+_MAX_AXES = 4  # ggml's limit, which is below the reader's
 _MAX_NAME_BYTES = 63  # ggml opens no file that has a longer tensor name
 _DENSE_IDS = {dtype: kind for kind, dtype in DENSE_TYPES.items()}
 
@@ -30,7 +31,7 @@ def write_gguf(path: Path, tensors: Mapping[str, Entry], metadata: Mapping[str, 
     _check_not_a_part(path)
     alignment = _alignment(metadata)
     header = _header(tensors, metadata, alignment)
-    try:  # the reader knows the limits on names, axes and counts
+    try:  # the reader knows the limits on names and counts
         parse_header(path, header)
     except FormatError as error:
         raise ValueError(f"save: {str(error).removeprefix(str(refusal(path, '')))}") from None
@@ -100,6 +101,10 @@ def _encode_name(name: str) -> bytes:
 
 
 def _type_and_size(name: str, entry: Entry) -> tuple[int, int]:
+    if len(entry.shape) > _MAX_AXES:
+        raise ValueError(
+            f"save: {quoted(name)} has {len(entry.shape)} axes; GGUF allows {_MAX_AXES}"
+        )
     if entry.dtype is not None:
         if entry.dtype not in _DENSE_IDS:
             raise TypeError(

@@ -61,7 +61,8 @@ class Importance:
 
 
 def _read_container(path: Path) -> Vectors:
-    return {name.removesuffix(_SUMS): entry for name, entry in entries_of(load(path)).items()}
+    entries = entries_of(load(path, stored=True))
+    return {name.removesuffix(_SUMS): entry for name, entry in entries.items()}
 
 
 def _read_npz(path: Path) -> Vectors:

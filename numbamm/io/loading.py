@@ -6,12 +6,13 @@ from pathlib import Path
 
 from .checkpoint import Checkpoint, Contents
 from .choice import SUFFIXES, choose
-from .dialects import join_layers, rules_for
+from .dialects import join_layers, llama_cpp, rules_for
 from .files import quoted, refusal
 from .folder import Folder, Source, stays_inside
 from .gguf import read_gguf
 from .gguf_header import MAGIC
-from .safetensors import read_index, read_safetensors
+from .safetensors import read_safetensors
+from .shards import read_index
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (*SUFFIXES, ".json", ".bin", ".pt", ".pth")
@@ -28,6 +29,7 @@ def load(
     *,
     filename: str | None = None,
     revision: str | None = None,
+    stored: bool = False,
 ) -> Checkpoint:
     """Open a safetensors or GGUF model. The files are memory-mapped, and only headers are read.
 
@@ -43,6 +45,8 @@ def load(
         Which model of a folder or a repository: a name, or a pattern such as "*q4_k_m*".
     revision : str, optional
         A branch, tag or commit on the hub. With it, the first argument is always a hub id.
+    stored : bool, optional
+        Give a layer's codes and scales as the tensors that they are stored in, and read no config.
 
     Returns
     -------
@@ -52,8 +56,8 @@ def load(
     Raises
     ------
     FormatError
-        A file is damaged or unsupported. A tensor of an unsupported type, or a damaged quantized
-        layer, raises this only when it is looked up.
+        A file is damaged or unsupported. A tensor of an unsupported type, or a quantized layer
+        that is damaged or not fully understood, raises this only when it is looked up.
     FileNotFoundError
         The model, or one of its shards, does not exist.
     ConnectionError
@@ -75,7 +79,8 @@ def load(
         if not isinstance(value, str | None):
             raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
     source, name = locate(path_or_hub_id, filename, revision)
-    return Checkpoint(read_model(source, name), source.shards)
+    contents = read_stored(source, name, source.fetch(name)) if stored else read_model(source, name)
+    return Checkpoint(contents, source.shards)
 
 
 def locate(
@@ -119,10 +124,12 @@ def _is_meant_as_path(text: str) -> bool:
 
 def read_model(source: Source, name: str) -> Contents:
     # The config comes first, so that a dialect that we refuse is never downloaded.
-    rules = [] if name.lower().endswith(".gguf") else rules_for(source, name)
+    rules, has_config = ([], False) if name.lower().endswith(".gguf") else rules_for(source, name)
     path = source.fetch(name)
     contents = read_stored(source, name, path)
-    return contents if _is_gguf(name, path) else join_layers(path, contents, rules)
+    if _is_gguf(name, path):
+        return llama_cpp.read_layers(path, contents)
+    return join_layers(path, contents, rules, has_config)
 
 
 def read_stored(source: Source, name: str, path: Path) -> Contents:

@@ -1,11 +1,10 @@
-"""The tensors of a safetensors file, or of the shards that an index lists.
+"""The tensors of a safetensors file.
 
 The `safetensors` package parses and checks the header. The arrays are views of our own map,
 because the package copies each tensor and has no NumPy types for fp8.
 """
 
 import math
-import posixpath
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,7 @@ from safetensors import SafetensorError, safe_open
 from . import described
 from .checkpoint import Contents, Tensor
 from .entries import Entry
-from .files import FileData, check_shape, opened, printable, quoted, read_json, refusal, view
-from .folder import Source, stays_inside
+from .files import FileData, check_shape, opened, printable, quoted, refusal, view
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
@@ -64,31 +62,6 @@ def read_safetensors(path: Path) -> Contents:
     if described.KEY in metadata:
         entries = described.join_parts(path, entries, metadata.pop(described.KEY))
     return Contents({**entries}, metadata)
-
-
-def read_index(source: Source, name: str, path: Path) -> Contents:
-    """All shards of the index `name`, which is at `path`."""
-    homes = read_json(path).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
-        raise refusal(path, "an index needs a 'weight_map' from tensor names to file names")
-    for file in dict.fromkeys(homes.values()):
-        if not stays_inside(file):
-            raise refusal(path, f"the shard {quoted(file)} is not a path within the model's folder")
-    folder = posixpath.dirname(name)
-    homes = {key: posixpath.normpath(posixpath.join(folder, file)) for key, file in homes.items()}
-    files = sorted(set(homes.values()))
-    shards = dict(zip(files, map(read_safetensors, source.fetch_shards(name, files)), strict=True))
-    whole = Contents({}, {})
-    for tensor, file in homes.items():
-        if tensor not in shards[file].tensors:
-            raise refusal(path, f"{quoted(tensor)} is not in its shard, {quoted(file)}")
-        whole.tensors[tensor] = shards[file].tensors[tensor]
-    for shard in shards.values():
-        for tensor, make in shard.tensors.items():
-            whole.tensors.setdefault(tensor, make)
-        for key, value in shard.metadata.items():
-            whole.metadata.setdefault(key, value)
-    return whole
 
 
 def _tensor(

@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from ..io.checkpoint import Checkpoint, Contents, Tensor
-from ..io.dialects import join_layers, mlx
-from ..io.dialects.layers import FLOATS, Layer, Rule
-from ..io.dialects.repacking import integers, signed_codes
+from ..io.dialects import bitsandbytes, join_layers, mlx
+from ..io.dialects.layers import Layer, Rule
 from ..io.dialects.settings import Settings
 from ..io.entries import Entry, entries_of
 from ..io.files import quoted, refusal
@@ -28,8 +27,7 @@ _MLX_NORM = re.compile(r"(^out_norm|\.norm[12])\.weight$")
 
 
 def read_layout(path: Path, stored: Contents, architecture: Architecture) -> dict[str, Entry]:
-    int8 = Rule("_scb", ("",), _read_int8, suffix="")
-    rules = [int8, *_mlx_rules(path, stored, architecture.shape.width)]
+    rules = [*bitsandbytes.RULES, *_mlx_rules(path, stored, architecture.shape.width)]
     depformer, entries = architecture.depformer, dict[str, Entry]()
     for name, entry in entries_of(Checkpoint(join_layers(path, stored, rules))).items():
         if name.startswith(("depformer", "linears.")) and depformer is None:
@@ -89,17 +87,9 @@ def _rows(entry: Entry, top: int, height: int) -> Tensor:
     return QuantizedArray._over(rows, (height, whole.shape[1]))
 
 
-def _read_int8(layer: Layer) -> QuantizedArray:
-    """PyTorch's q8 is bitsandbytes' int8: each row's largest magnitude is stored beside it."""
-    codes = signed_codes(layer.array("", (np.int8,), (None, None)))
-    with np.errstate(all="ignore"):
-        scales = layer.array("_scb", FLOATS, codes.shape[:1]).astype(np.float32) / 127
-    return integers(layer, "int", 8, codes, (1, codes.shape[1]), scales[:, None], None)
-
-
 def _mlx_rules(path: Path, stored: Contents, width: int) -> list[Rule]:
     """Nothing records MLX's bits and group size, but the model's width gives them away."""
-    head = Layer(path, "text_linear", stored.tensors)
+    head = Layer(path, "text_linear", stored)
     if not head.has(".scales"):
         return []
     words, groups = (

@@ -18,8 +18,6 @@ from tests.oracle import nmse
 
 from .makers import FIXTURES, MODELS, altered, decode, expected, layer_of, raw, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*GPTQ v1 checkpoint has zero points of 0")
-
 
 @pytest.mark.parametrize("model", MODELS)
 def test_each_layer_is_one_array_with_its_makers_values(model):
@@ -132,11 +130,6 @@ def test_gptq_by_hand(tmp_path, version, rng):
         np.testing.assert_array_equal(np.asarray(tensors["a.weight"]), [row * (groups + 1)] * 8)
 
 
-def test_gptq_v1_warns_of_its_ambiguous_zero_point():
-    with pytest.warns(UserWarning, match="makers disagree"):
-        layer_of("gptq-zero-is-0")
-
-
 def test_gptq_layers_may_differ_from_a_dynamic_config(tmp_path):
     settings = {"bits": 4, "group_size": 128, "dynamic": {"+:layer": {"bits": 3, "group_size": 64}}}
     q = nmm.load(altered(tmp_path, "gptq-3bit", settings))["layer.weight"]
@@ -195,12 +188,6 @@ class TestRecognition:
     @pytest.mark.parametrize("model", ["bitsandbytes-4bit", "bitsandbytes-int8", "hqq", "mxfp4"])
     def test_some_layers_need_no_config(self, tmp_path, model):
         self.check(write(tmp_path, None, raw(model)[1]), model)
-
-    @pytest.mark.parametrize("model", ["awq-gemm", "mlx", "fp8", "compressed-w4"])
-    def test_others_stay_as_stored_and_say_so(self, tmp_path, model, caplog):
-        _, tensors = raw(model)
-        assert nmm.load(write(tmp_path, None, tensors)).keys() == tensors.keys()
-        assert "no config beside it explains" in caplog.text
 
     def test_openais_names_for_mxfp4(self, tmp_path):
         tensors = {f"mlp2_weight.{k.split('_')[-1]}": v for k, v in raw("mxfp4")[1].items()}

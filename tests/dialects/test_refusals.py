@@ -11,8 +11,6 @@ import numbamm as nmm
 
 from .makers import FIXTURES, MODELS, altered, decode, raw, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*GPTQ v1 checkpoint has zero points of 0")
-
 
 @pytest.mark.parametrize(
     ("model", "settings", "named"),

@@ -186,7 +186,7 @@ DAMAGED = [
     (r"'k\\n' appears twice", raw_gguf([BYTE, BYTE])),
     ("'w' appears twice", raw_gguf(infos=[info(b"w", [0])] * 2)),
     ("name has 1025 bytes", raw_gguf(infos=[info(b"w" * 1025, [0])])),
-    ("5 axes", raw_gguf(infos=[info(b"w", [1] * 5)], data=bytes(32))),
+    ("33 axes", raw_gguf(infos=[info(b"w", [1] * 33)], data=bytes(32))),
     ("cut short", raw_gguf(infos=[info(b"w", [2**40, 2**40])])),
     ("is empty", raw_gguf(infos=[info(b"w", [0, 2**40, 2**40])])),
     ("multiple of 32", raw_gguf(infos=[info(b"w", [16, 2], Type.Q4_0)], data=bytes(32))),
@@ -284,3 +284,23 @@ class TestSplit:
         write_gguf(path, arrays, split_max_tensors=2, small_first_shard=True)
         parts[0].write_bytes(first)
         assert_refused(parts[0], "3 tensors, not 4")
+
+
+def test_five_axes_as_video_models_have(tmp_path):
+    arrays = {"patch": np.arange(48, dtype=np.float32).reshape(2, 3, 2, 2, 2), "b": np.ones(2)}
+    assert_holds(nmm.load(write_gguf(tmp_path / "m.gguf", arrays)), arrays)
+
+
+def test_type_43_is_fp8_unless_a_fork_wrote_larger_blocks(tmp_path):
+    path, codes = tmp_path / "m.gguf", np.arange(64, dtype=np.uint8).reshape(2, 32)
+    path.write_bytes(raw_gguf(infos=[info(b"w", [32, 2], 43)], data=codes.tobytes()))
+    assert_holds(nmm.load(path), {"w": codes.view(ml_dtypes.float8_e4m3fn)})
+    path.write_bytes(raw_gguf(infos=[info(b"w", [32, 2], 43)], data=bytes(2 * 33)))
+    assert_refused(path, "more bytes than F8_E4M3")
+
+
+def test_rotated_weights(tmp_path):
+    arrays = {"a.weight": np.ones((2, 2), np.float32)}
+    write_gguf(tmp_path / "m.gguf", arrays, lambda w: w.add_uint32("prism.hadamard.version", 1))
+    assert_refused(tmp_path, "prism.hadamard.version is set")
+    assert_holds(nmm.load(tmp_path, stored=True), arrays)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._integers import ceildiv
 from ...formats.families import variant
 from ...formats.storage import Rows
 from ...formats.streams import read_stream
@@ -30,7 +31,7 @@ def _four_bits(name: str, layer: Layer) -> QuantizedArray:
         raise layer.refusal(f"blocksize must be one of {_GROUP_SIZES}, got {printable(size)}")
     total, columns = math.prod(shape), shape[-1]
     data = layer.array("").reshape(-1).view(np.uint8)  # `quant_storage` may disguise the bytes
-    if len(data) != -(-total // 2):
+    if len(data) != ceildiv(total, 2):
         raise layer.refusal(f"{len(data)} bytes are not 4-bit weights of shape {shape}")
     span = math.gcd(size, columns, 128)
     straddles = span < 32
@@ -38,7 +39,7 @@ def _four_bits(name: str, layer: Layer) -> QuantizedArray:
     levels = layer.array(".quant_map", FLOATS, (16,)).astype(np.float32)
     if not np.allclose(levels, np.array(layout.levels), rtol=2.0**-8, atol=0):
         raise layer.refusal(f"its quant_map is not {name}'s")
-    groups = -(-total // size)
+    groups = ceildiv(total, size)
     absmax = layer.array(".absmax", shape=(groups,))
     scale_of, starts = _scales(layer, state, groups), span_starts(layout, columns)
 
@@ -81,7 +82,7 @@ def _scales(
         )
     codes = layer.array(".absmax", (np.uint8,))
     levels = layer.array(".nested_quant_map", FLOATS, (256,)).astype(np.float32)
-    scales = layer.array(".nested_absmax", FLOATS, (-(-groups // size),)).astype(np.float32)
+    scales = layer.array(".nested_absmax", FLOATS, (ceildiv(groups, size),)).astype(np.float32)
 
     def scale_of(group: NDArray[np.intp]) -> NDArray[np.float32]:
         with np.errstate(all="ignore"):  # as in the kernels, bad scales just give bad weights
@@ -99,17 +100,25 @@ def _nibbles(data: NDArray[np.uint8], columns: int, rows: Rows) -> NDArray[np.ui
     return read_stream(pairs * 16 | pairs >> 4, 4, columns)
 
 
-def _int8(layer: Layer) -> QuantizedArray:
+def _int8(weight: str, maximums: str, layer: Layer) -> QuantizedArray:
+    """Each row's largest magnitude is stored beside the codes."""
     if layer.has(".weight_format") and (code := layer.number(".weight_format")) != 0:
         raise layer.refusal(f"weight_format {code} is a GPU's tiling; only 0, by rows, is read")
-    codes = signed_codes(layer.array(".weight", (np.int8,), (None, None)))
+    codes = signed_codes(layer.array(weight, (np.int8,), (None, None)))
     rows, columns = codes.shape
     with np.errstate(all="ignore"):
-        scales = layer.array(".SCB", FLOATS, (rows,)).astype(np.float32) * (1 / 127)
+        scales = layer.array(maximums, FLOATS, (rows,)).astype(np.float32) * (1 / 127)
     return integers(layer, "int", 8, codes, (1, columns), scales[:, None], None)
 
 
 RULES = [
     *(Rule(_STATE + name, _PARTS, partial(_four_bits, name), suffix="") for name in ("nf4", "fp4")),
-    Rule(".SCB", (".weight", ".weight_format"), _int8, lambda layer: layer.holds_codes(".weight")),
+    Rule(
+        ".SCB",
+        (".weight", ".weight_format"),
+        partial(_int8, ".weight", ".SCB"),
+        lambda layer: layer.holds_codes(".weight"),
+    ),
+    # GPTQModel's and Kyutai's spelling.
+    Rule("_scb", ("",), partial(_int8, "", "_scb"), lambda layer: layer.holds_codes(""), suffix=""),
 ]

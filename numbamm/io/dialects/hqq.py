@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._integers import ceildiv
 from ...formats.storage import Rows
 from ...ops.array import QuantizedArray
 from ..files import quoted
 from .layers import FLOATS, INTEGERS, Layer, Rule
 from .repacking import Codes, layout_for, repacked, row_numbers, span_starts
 
-_PARTS = (
-    *(".scale", ".zero", ".shape", ".nbits", ".group_size", ".axis", ".packing"),
-    *(".compute_dtype", ".unpack_view_dtype", ".view_as_float", ".quant_scale", ".quant_zero"),
-    *(".offload_meta", ".encoded_state_dict", ".stores_quant_config", ".channel_wise"),
-    *(".optimize", ".round_zero", ".zero_scale", ".scale_q", ".zero_q"),
+_PARTS = ".scale", ".zero", ".shape", ".nbits", ".axis", ".packing", ".quant_scale", ".quant_zero"
+_NOTES = (
+    *(".group_size", ".compute_dtype", ".unpack_view_dtype", ".view_as_float", ".offload_meta"),
+    *(".encoded_state_dict", ".stores_quant_config", ".channel_wise", ".optimize", ".round_zero"),
 )
 # Each packing's word, the width of a code in it, and the widths of the codes that it is used for.
 _PACKINGS = {
@@ -63,7 +63,7 @@ def _codes(layer: Layer, shape: tuple[int, ...], size: int) -> tuple[int, Codes]
     bits, itemsize, columns = int(bits), np.dtype(word).itemsize, shape[-1]
     per_word, groups = 8 * itemsize // width, math.prod(shape) // size
     # `view_as_float` may disguise the words.
-    data = layer.array(".W_q", shape=(-(-groups // per_word), None)).view(np.uint8)
+    data = layer.array(".W_q", shape=(ceildiv(groups, per_word), None)).view(np.uint8)
     if data.shape[1] != size * itemsize:
         raise layer.refusal(f"a row of W_q has {data.shape[1]} bytes, not {size * itemsize}")
     if bits < width and data.max() >> bits:
@@ -80,4 +80,4 @@ def _codes(layer: Layer, shape: tuple[int, ...], size: int) -> tuple[int, Codes]
     return bits, Codes(shape, read, data, is_in_order=False)
 
 
-RULES = [Rule(".W_q", _PARTS, _read, lambda layer: layer.has(".packing"))]
+RULES = [Rule(".W_q", _PARTS, _read, lambda layer: layer.has(".packing"), notes=_NOTES)]

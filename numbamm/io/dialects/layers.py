@@ -1,8 +1,6 @@
-"""Finding quantized layers among a file's tensors, and reading their parts with suspicion."""
+"""A quantized layer's tensors, read with suspicion, and the rules that find such layers."""
 
-import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..._errors import FormatError
 from ...ops.array import QuantizedArray
-from ..checkpoint import Contents, Tensor
-from ..entries import Joined
+from ..checkpoint import Contents
+from ..entries import entry_of
 from ..files import printable, quoted, refusal
 
 FLOATS = np.float16, ml_dtypes.bfloat16, np.float32
@@ -21,23 +19,30 @@ INTEGERS = np.int32, np.int64
 WORDS = np.int32, np.uint32
 E4M3 = (ml_dtypes.float8_e4m3fn,)
 E8M0 = np.uint8, ml_dtypes.float8_e8m0fnu
-_TELLTALES = ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv"
-_log = logging.getLogger("numbamm")
 
 
 class Layer:
     """The tensors whose names start with `stem`."""
 
-    def __init__(self, path: Path, stem: str, tensors: Mapping[str, Callable[[], Tensor]]) -> None:
-        self.stem, self._path, self._tensors = stem, path, tensors
+    def __init__(self, path: Path, stem: str, stored: Contents) -> None:
+        self.path, self.stem, self.stored = path, stem, stored
+        self.used: set[str] = set()  # the suffixes that have been read
 
     def has(self, suffix: str) -> bool:
-        return self.stem + suffix in self._tensors
+        return self.stem + suffix in self.stored.tensors
+
+    def dtype(self, suffix: str) -> np.dtype[Any] | None:
+        """None for a tensor that is missing or not dense."""
+        return entry_of(self.stored.tensors[self.stem + suffix]).dtype if self.has(suffix) else None
 
     def holds_codes(self, suffix: str) -> bool:
         """Whether a tensor exists and is not a weight as it stands."""
-        tensor = self._tensors[self.stem + suffix]() if self.has(suffix) else None
-        return isinstance(tensor, np.ndarray) and tensor.dtype not in (*FLOATS, np.float64)
+        dtype = self.dtype(suffix)
+        return dtype is not None and dtype not in (*FLOATS, np.float64)
+
+    def holds_matrices(self, suffix: str) -> bool:
+        is_dense = self.dtype(suffix) is not None
+        return is_dense and len(entry_of(self.stored.tensors[self.stem + suffix]).shape) > 1
 
     def array(
         self,
@@ -49,7 +54,8 @@ class Layer:
         name = quoted(self.stem + suffix)
         if not self.has(suffix):
             raise self.refusal(f"{name} is missing")
-        array = self._tensors[self.stem + suffix]()
+        array = self.stored.tensors[self.stem + suffix]()
+        self.used.add(suffix)
         if not isinstance(array, np.ndarray) or not array.size:
             raise self.refusal(f"{name} must be a dense array that is not empty")
         if dtypes is not None and array.dtype not in dtypes:
@@ -82,51 +88,19 @@ class Layer:
         return tuple(sizes)
 
     def refusal(self, problem: str) -> FormatError:
-        return refusal(self._path, f"the quantized layer {quoted(self.stem)}: {problem}")
+        return refusal(self.path, f"the quantized layer {quoted(self.stem)}: {problem}")
 
 
 class Rule(NamedTuple):
     """A tensor named `stem + marker` shows a layer, which replaces those of `parts` too."""
 
     marker: str
-    parts: tuple[str, ...]
+    parts: tuple[str, ...]  # `read` must use each of these that exists, or the layer is refused
     read: Callable[[Layer], QuantizedArray]
     applies: Callable[[Layer], bool] = lambda layer: True
     suffix: str = ".weight"  # of the name that the layer gets
+    notes: tuple[str, ...] = ()  # parts that `read` may do without
 
 
 def is_positive(value: object) -> bool:
     return type(value) is int and 0 < value < 1 << 62
-
-
-def join_layers(path: Path, contents: Contents, rules: Sequence[Rule]) -> Contents:
-    """Put each quantized layer where the first of its tensors was."""
-    tensors = contents.tensors
-    owners: dict[str, tuple[str, Callable[[], Tensor]]] = {}
-    for rule in rules:
-        for marked in [name for name in tensors if name.endswith(rule.marker)]:
-            layer = Layer(path, marked.removesuffix(rule.marker), tensors)
-            if marked in owners or not rule.applies(layer):
-                continue
-            suffixes = {rule.marker, rule.suffix, *rule.parts}
-            pieces = [tensors[layer.stem + suffix] for suffix in suffixes if layer.has(suffix)]
-            owner = layer.stem + rule.suffix, Joined(partial(rule.read, layer), pieces)
-            if rule.suffix not in rule.parts and layer.has(rule.suffix):
-                raise layer.refusal(f"{quoted(owner[0])} is in the file too")
-            for suffix in suffixes:
-                if owners.setdefault(layer.stem + suffix, owner) is not owner:
-                    raise layer.refusal("its tensors are in two dialects at once")
-    joined = dict(owners.get(name, (name, make)) for name, make in tensors.items())
-    if stray := next((name for name in joined if _looks_quantized(name, joined)), None):
-        _log.warning(
-            "%s: no config beside it explains %s, so such tensors are given as they are stored",
-            printable(path),
-            quoted(stray),
-        )
-    return Contents(joined, contents.metadata)
-
-
-def _looks_quantized(name: str, tensors: Collection[str]) -> bool:
-    if name.endswith(".scales"):  # too common a name to go by alone
-        return name.removesuffix("scales") + "biases" in tensors
-    return name.endswith(_TELLTALES)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._integers import ceildiv
 from ...formats.families import FAMILIES, WHOLE_SPANS, variant
 from ...formats.layout import Layout
 from ...formats.storage import Rows, RowSource, Storage
 from ...formats.streams import read_stream, write_blocks
 from ...ops.array import QuantizedArray
+from ..files import printable
 from .layers import INTEGERS, Layer
 
 _STEP_WEIGHTS = 1 << 19
@@ -48,6 +50,17 @@ def stream_codes(words: NDArray[Any], bits: int, columns: int | None = None) -> 
     return Codes((*words.shape[:-1], count), lambda r: read_stream(matrix[r], bits, count), matrix)
 
 
+def transposed_codes(values: NDArray[Any]) -> Codes:
+    """A byte each, stored as (E, K, N)."""
+    data, (experts, columns, rows) = values.view(np.uint8), values.shape
+
+    def read(wanted: Rows) -> NDArray[np.uint8]:
+        expert, row = np.divmod(row_numbers(wanted), rows)
+        return np.asarray(data[expert, :, row])
+
+    return Codes((experts, rows, columns), read, data, is_in_order=False)
+
+
 def signed_codes(values: NDArray[Any]) -> Codes:
     """int8 values, counted from -128."""
     matrix = as_rows(values).view(np.uint8)
@@ -69,6 +82,18 @@ def span_starts(layout: Layout, columns: int) -> NDArray[np.intp]:
     return np.minimum(starts, columns - 1)
 
 
+def match_group_size(layer: Layer, offered: Iterable[int | None], columns: int, groups: int) -> int:
+    """Which of a config's sizes cuts a row into so many groups. None is a whole row."""
+    sizes = {size or columns for size in offered}
+    fitting = {size for size in sizes if ceildiv(columns, size) == groups}
+    if len({min(size, columns) for size in fitting}) != 1:
+        raise layer.refusal(
+            f"its scales are for {groups} groups in {columns} columns, which must fit just one of"
+            f" the config's values of group_size, {printable(sorted(sizes))}"
+        )
+    return min(fitting)
+
+
 def sort_groups(layer: Layer, suffix: str, columns: int) -> tuple[int, NDArray[np.intp] | None]:
     """From each column's group: the groups' size and, under act-order, the columns' order."""
     groups = layer.array(suffix, INTEGERS, (columns,))
@@ -83,7 +108,7 @@ def repacked(
 ) -> QuantizedArray:
     """`size` is the maker's group size, and `sources` are the arrays that `numbers` reads."""
     columns = codes.shape[-1]
-    count, step = layout.blocks_in(columns), -(-_STEP_WEIGHTS // max(columns, layout.block_size))
+    count, step = layout.blocks_in(columns), ceildiv(_STEP_WEIGHTS, max(columns, layout.block_size))
 
     def read(rows: Rows) -> NDArray[np.uint8]:
         wanted = row_numbers(rows)
@@ -113,7 +138,7 @@ def tiled(
 
     def read(wanted: Rows) -> dict[str, NDArray[Any]]:
         matrix, row = np.divmod(row_numbers(wanted), rows)
-        down = matrix * -(-rows // height) + row // height
+        down = matrix * ceildiv(rows, height) + row // height
         return {field: table[down].take(across, axis=1) for field, table in tables.items()}
 
     return repacked(layout, codes, read, min(width, columns), numbers.values())
@@ -147,7 +172,7 @@ def match_tile(
     fitting = {
         (min(height, rows), min(width, columns))
         for height, width in [*offered, (1, columns), (rows, columns)]
-        if padded == (*leading, -(-rows // height), -(-columns // width))
+        if padded == (*leading, ceildiv(rows, height), ceildiv(columns, width))
     }
     if len(fitting) != 1:
         raise layer.refusal(

@@ -1,5 +1,6 @@
 """A quantization config, read with suspicion."""
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,6 +8,12 @@ from typing import Any, NamedTuple
 from ..._errors import FormatError
 from ..files import quoted, refusal
 from .layers import is_positive
+
+
+class Disagreement(NamedTuple):
+    """In the place of a value on which two files disagree. It is refused if it is ever needed."""
+
+    description: str
 
 
 class Settings(NamedTuple):
@@ -17,7 +24,28 @@ class Settings(NamedTuple):
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
+        if isinstance(value, Disagreement):
+            raise self.refusal(f"the configs disagree on {key}: {value.description}")
         return default if value is None else value
+
+    def merged(self, other: "Settings") -> "Settings":
+        """These settings, completed by those of another file."""
+        values = dict(self.values)
+        for key, theirs in other.values.items():
+            ours = values.get(key)
+            if ours in (None, {}):
+                values[key] = theirs
+            elif theirs not in (None, {}, ours) and str(ours).lower() != str(theirs).lower():
+                values[key] = Disagreement(
+                    f"{quoted(ours)} here, and {quoted(theirs)} in {quoted(other.path.name)}"
+                )
+        return Settings(self.path, values)
+
+    def with_overrides(self) -> list["Settings"]:
+        """These settings, and what each entry of GPTQModel's `dynamic` makes of them."""
+        dynamic = self.section("dynamic")
+        entries = [entry for entry in dynamic.values.values() if isinstance(entry, dict)]
+        return [self, *(Settings(self.path, ChainMap(e, self.values)) for e in entries)]  # type: ignore[arg-type]
 
     def section(self, key: str) -> "Settings":
         values = self.get(key, {})

@@ -1,17 +1,21 @@
-"""FP8, MXFP4 and NVFP4, which several makers share; and the rules of transformers and ModelOpt."""
+"""FP8, MXFP4 and NVFP4, which several makers share, and the rules of gpt-oss."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from ..._integers import ceildiv
 from ...formats.families import variant
 from ...formats.storage import Rows
 from ...formats.table import LAYOUTS
 from ...ops.array import QuantizedArray
+from ..entries import entry_of
+from ..files import quoted
 from .layers import E4M3, E8M0, FLOATS, Layer, Rule
 from .repacking import (
     Codes,
@@ -19,19 +23,21 @@ from .repacking import (
     layout_for,
     match_tile,
     repacked,
+    row_numbers,
     span_starts,
     stream_codes,
     tiled,
+    transposed_codes,
 )
-from .settings import Settings
 
-_MODELOPT_ALGORITHMS = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"
+_FUSED = "gate_up_proj", "down_proj"
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def fp8(
-    layer: Layer, codes: Codes, suffix: str, tiles: Iterable[tuple[int, int]]
+    layer: Layer, codes: Codes, scales: NDArray[Any], tiles: Iterable[tuple[int, int]]
 ) -> QuantizedArray:
-    scales = layer.array(suffix, (*FLOATS, *E8M0))
+    """e4m3 codes times the scale of their tile, which may also be a row or a matrix."""
     if scales.itemsize == 1:  # powers of two, all of which a bfloat16 holds
         scales = scales.view(ml_dtypes.float8_e8m0fnu).astype(ml_dtypes.bfloat16)
     tile, scales = match_tile(layer, scales, codes.shape, tiles)
@@ -39,63 +45,67 @@ def fp8(
     return tiled(layout, codes, tile, d=scales)
 
 
+def scaled_fp8(
+    layer: Layer, weight: str, scale: str, tiles: list[tuple[int, int]], *, divides: bool = False
+) -> QuantizedArray:
+    """`fp8` of the tensors with these suffixes. Experts stored as (E, K, N) are transposed."""
+    values, scales = layer.matrices(weight, E4M3), layer.array(scale, (*FLOATS, *E8M0))
+    if divides:
+        with np.errstate(all="ignore"):  # as in the kernels, bad scales just give bad weights
+            scales = 1 / layer.array(scale, FLOATS).astype(np.float32)
+    if not _is_transposed(layer, weight):
+        return fp8(layer, stream_codes(values, 8), scales, tiles)
+    scales = scales.swapaxes(1, 2) if scales.ndim == 3 else scales
+    return fp8(layer, transposed_codes(values), scales, [(b, a) for a, b in tiles])
+
+
+def _is_transposed(layer: Layer, weight: str) -> bool:
+    """Whether fused experts are (E, K, N), which their two projections tell between them."""
+    module, _, leaf = (layer.stem + weight).rpartition(".")
+    pair = [layer.stored.tensors.get(f"{module}.{name}") for name in _FUSED]
+    match [entry_of(make).shape for make in pair if make and leaf in _FUSED]:
+        case [(_, width, doubled), (_, hidden, outputs)]:
+            return (doubled, width) == (2 * hidden, outputs)
+    return False
+
+
 def mxfp4(layer: Layer, codes: Codes, suffix: str) -> QuantizedArray:
     *leading, columns = codes.shape
-    scales = layer.array(suffix, E8M0, (*leading, -(-columns // 32))).view(np.uint8)
+    stored = layer.array(suffix, (*E8M0, *FLOATS), (*leading, ceildiv(columns, 32)))
+    if stored.itemsize > 1:
+        with np.errstate(all="ignore"):
+            floats, stored = stored.astype(np.float32), stored.astype(ml_dtypes.float8_e8m0fnu)
+        if (stored.astype(np.float32) != floats).any():
+            raise layer.refusal(f"{quoted(layer.stem + suffix)} must hold powers of two")
+    scales = stored.view(np.uint8)
     if scales.max() == 255:
         raise layer.refusal("one of its scales is NaN")
     return tiled(LAYOUTS["mxfp4"], codes, (1, 32), e=scales)
 
 
-def nvfp4(layer: Layer, codes: Codes, suffix: str, factor: float | None) -> QuantizedArray:
-    """Without a factor for the whole tensor, this is GGUF's format."""
+def nvfp4(layer: Layer, codes: Codes, suffix: str, factor: ArrayLike | None) -> QuantizedArray:
+    """`factor` is for the tensor, or for each matrix. Without one, this is GGUF's format."""
     *leading, columns = codes.shape
-    scales = layer.array(suffix, (*E4M3, np.uint8), (*leading, -(-columns // 16))).view(np.uint8)
+    shape = *leading, ceildiv(columns, 16)
+    scales = layer.array(suffix, (*E4M3, np.uint8), shape).view(np.uint8)
     if scales.max() >= 127:
         raise layer.refusal("one of its scales is negative or NaN")
     if factor is None:
         return tiled(LAYOUTS["nvfp4"], codes, (1, 16), scales=scales)
-    if not abs(factor) <= float(np.finfo(np.float32).max):
+    factors, matrices = np.reshape(factor, -1), math.prod(leading[:-1])
+    if len(factors) not in (1, matrices):
+        raise layer.refusal(f"it has {len(factors)} global scales for {matrices} matrices")
+    if not (abs(factors) <= _FLOAT32_MAX).all():
         raise layer.refusal("its global scale is out of range")
     layout, table = variant("nvfp4_scaled"), as_rows(scales)
-    across = span_starts(layout, columns) // 16
+    across, height = span_starts(layout, columns) // 16, len(table) // len(factors)
 
     def numbers(rows: Rows) -> dict[str, NDArray[Any]]:
-        chosen = table[rows].take(across, axis=1)
-        d = np.full((len(chosen), layout.blocks_in(columns)), factor, np.float32)
-        return {"d": d, "scales": chosen}
+        d = factors[row_numbers(rows) // height, None].astype(np.float32)
+        d = d.repeat(layout.blocks_in(columns), axis=1)
+        return {"d": d, "scales": table[rows].take(across, axis=1)}
 
     return repacked(layout, codes, numbers, 16, [scales])
-
-
-def _has_codes(layer: Layer) -> bool:
-    return layer.holds_codes("")
-
-
-def _scaled_fp8(suffix: str, tiles: list[tuple[int, int]], layer: Layer) -> QuantizedArray:
-    return fp8(layer, stream_codes(layer.matrices("", E4M3), 8), suffix, tiles)
-
-
-def fp8_rules(config: Settings) -> list[Rule]:
-    """Despite its name, `weight_scale_inv` multiplies too."""
-    config.choice("fmt", ("e4m3",), "e4m3")
-    tiles = [config.tile("weight_block_size")] if config.get("weight_block_size") else []
-    return [
-        Rule(suffix, ("",), partial(_scaled_fp8, suffix, tiles), _has_codes, suffix="")
-        for suffix in ("_scale_inv", "_scale")
-    ]
-
-
-def _modelopt(layer: Layer) -> QuantizedArray:
-    if not layer.has("_scale_2"):
-        return _scaled_fp8("_scale", [], layer)
-    codes = stream_codes(layer.matrices("", (np.uint8,)), 4)
-    return nvfp4(layer, codes, "_scale", layer.number("_scale_2"))
-
-
-def modelopt_rules(config: Settings) -> list[Rule]:
-    config.choice("quant_algo", _MODELOPT_ALGORITHMS)
-    return [Rule("_scale", ("", "_scale_2"), _modelopt, _has_codes, suffix="")]
 
 
 def _gpt_oss(separator: str, layer: Layer) -> QuantizedArray:
@@ -107,7 +117,7 @@ def _gpt_oss(separator: str, layer: Layer) -> QuantizedArray:
 def _is_gpt_oss(separator: str, layer: Layer) -> bool:
     if not (layer.holds_codes(f"{separator}blocks") and layer.holds_codes(f"{separator}scales")):
         return False
-    shape = layer.array(f"{separator}blocks").shape
+    shape = entry_of(layer.stored.tensors[f"{layer.stem}{separator}blocks"]).shape
     return len(shape) > 2 and shape[-1] == 16
 
 

@@ -1,0 +1,119 @@
+"""The tensors that no dialect claims, and which of them leave a layer not understood.
+
+Scales go by endless names, so none is listed here. What is listed is the reverse: the few tensors
+that are known to sit in a layer without changing its weights.
+"""
+
+import bisect
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import ml_dtypes
+import numpy as np
+
+from ..entries import Entry
+from ..files import quoted
+
+_BIAS = re.compile(r"(.+_)?bias")
+# Biases, and the numbers with which other programs round activations or a KV cache.
+_HARMLESS = re.compile(
+    r"(k_|v_|expert_|e_score_correction_)?bias"
+    r"|(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)(_inv|_ub|_bits)?"
+    r"|(input|output)_quantizer\._amax|qscale_act|scale_input"
+)
+_INDICES = re.compile(r"(.+_)?(ids?|index|mask|bias)")  # old models keep their mask as `bias`
+_SMALL_FLOATS = (
+    *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float4_e2m1fn),
+    *(ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz),
+)
+_MAX_LISTED = 8
+
+
+class Unclaimed:
+    """A file's remaining tensors. `names` has all of the file's, claimed layers included."""
+
+    def __init__(
+        self, entries: Mapping[str, Entry], names: Collection[str], has_config: bool
+    ) -> None:
+        self._entries, self._names, self._has_config = entries, names, has_config
+        self._is_model = has_config or any(name.endswith(".weight") for name in names)
+        # A tensor that is quantized in its own right is never a part of another.
+        self._sorted = sorted(name for name, entry in entries.items() if entry.dtype is not None)
+        self._children: dict[str, dict[object, list[str]]] = {}  # by module, then by dtype
+        for name in self._sorted:
+            module, _, leaf = name.rpartition(".")
+            if module and not _BIAS.fullmatch(leaf):
+                by_dtype = self._children.setdefault(module, {})
+                by_dtype.setdefault(entries[name].dtype, []).append(name)
+
+    def in_layer(self, name: str, pieces: Iterable[str]) -> list[str]:
+        """Those that may change the weights `name`, which a dialect makes of `pieces`."""
+        stem = re.sub(r"[._]weight$", "", name)
+        is_module = all(piece.startswith(f"{stem}.") for piece in pieces)
+        found = self._extending(stem, "." if is_module else "._")
+        return _few(other for other in found if not _HARMLESS.fullmatch(other[len(stem) + 1 :]))
+
+    def why_not_weights(self, name: str) -> str | None:
+        """Why a tensor that looks like quantization codes can't be given as it is stored."""
+        entry, (module, _, leaf) = self._entries[name], name.rpartition(".")
+        is_small_float = entry.dtype in _SMALL_FLOATS
+        if not (is_small_float or _is_integer(entry)) or _INDICES.fullmatch(leaf):
+            return None
+        if len(entry.shape) < 2 and leaf != "weight":
+            return None
+        is_main = bool(module) and (leaf == "weight" or f"{module}.weight" not in self._names)
+        if not is_small_float and "weight" not in leaf.lower():
+            others = self._beside_integers(name, is_main)
+        else:
+            others = self._beside_codes(name, is_main)
+            if not others and self._has_config and is_main and len(entry.shape) > 1:
+                return f"it holds {entry.dtype} codes, and their scales are missing"
+        if not others:
+            return None
+        reader = "the config doesn't explain" if self._has_config else "no config explains"
+        return f"it holds {entry.dtype} codes, and {reader} {listed(others)} in their layer"
+
+    def _beside_codes(self, name: str, is_main: bool) -> list[str]:
+        stem, (module, _, leaf) = re.sub(r"[._]weight$", "", name), name.rpartition(".")
+        harmless = {name, f"{stem}.bias", f"{stem}_bias"}
+        found = (other for other in self._extending(stem, "._") if other not in harmless)
+        # A model that was simply cast to fp8 has siblings too, all of that dtype.
+        skipped = None if "weight" in leaf.lower() else str(self._entries[name].dtype)
+        siblings = self._children.get(module, {}) if is_main else {}
+        near = (o for kind, group in siblings.items() if str(kind) != skipped for o in group)
+        return _few(itertools.chain(found, (other for other in near if other != name)))
+
+    def _beside_integers(self, name: str, is_main: bool) -> list[str]:
+        """Integers by another name than weight are mostly data, such as images or tokens."""
+        entry, module = self._entries[name], name.rpartition(".")[0]
+        if entry.dtype is None or entry.dtype.itemsize == 8:
+            return []
+        found = _few(self._extending(name, "._")) if module or entry.dtype == np.int8 else []
+        for group in self._children.get(module, {}).values() if is_main else ():
+            found += [o for o in group[:_MAX_LISTED] if self._is_model or "scale" in o]
+        return _few(other for other in found if not _is_integer(self._entries[other]))
+
+    def _extending(self, stem: str, separators: str) -> Iterator[str]:
+        """The tensors named `stem`, a separator and more, other than those of other modules."""
+        for prefix in (stem + separator for separator in separators):
+            for place in range(bisect.bisect_left(self._sorted, prefix), len(self._sorted)):
+                name = self._sorted[place]
+                if not name.startswith(prefix):
+                    break
+                module = name.rpartition(".")[0]
+                is_nested = len(module) > len(stem)
+                if not is_nested or (prefix[-1] == "." and f"{module}.weight" not in self._names):
+                    yield name
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(map(quoted, names))
+
+
+def _few(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(itertools.islice(names, _MAX_LISTED)))
+
+
+def _is_integer(entry: Entry) -> bool:
+    return entry.dtype is not None and entry.dtype.kind in "iub"
