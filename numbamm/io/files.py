@@ -59,7 +59,7 @@ def opened(path: Path) -> Iterator[tuple[FileData, str]]:
             raise refusal(path, "the file is empty")
         # Windows has no such name, but can't replace an open file either.
         alias = f"/dev/fd/{file.fileno()}"
-        yield data, alias if os.path.exists(alias) else str(path)
+        yield data, alias if os.name == "posix" and os.path.exists(alias) else str(path)
 
 
 def _map(file: BinaryIO, size: int) -> mmap.mmap:

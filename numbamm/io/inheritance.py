@@ -26,7 +26,7 @@ def inherited_metadata(
         return {}
     try:
         old = read_stored(Folder(target.parent), target.name, target)
-    except (FormatError, OSError):  # whatever it is, `load` can't have given its tensors
+    except (FormatError, FileNotFoundError):  # whatever it is, `load` can't have given its tensors
         return {}
     names = old.tensors.keys()
     if not old.metadata or any(origin.names == names for origin in origins.values()):

@@ -15,8 +15,8 @@ from numbamm.llm.conversion.recipe import _FILE_TYPES
 
 from ..dialects.makers import altered, decode, expected, raw, write
 from ..io.test_importance import write_imatrix
-from ..io.test_save import assert_same, posix
-from ..io.writers import info, raw_gguf, write_gguf
+from ..io.test_save import assert_same
+from ..io.writers import info, posix, raw_gguf, write_gguf
 
 SHAPES = {
     "blk.0.ffn_down.weight": (20, 256),
@@ -122,7 +122,6 @@ def test_importance(run, weights, rng, tmp_path):
     assert f"count alike:\n  {QUERY}\n" in report
 
 
-@posix
 def test_between_containers_and_over_the_input(run, weights, tmp_path):
     first, _ = run("--format=q8_0", "--bits=8", "--group-size=32", to="m.safetensors")
     assert first.metadata["tokens"] == '["a", "b"]'

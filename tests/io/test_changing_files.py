@@ -10,7 +10,7 @@ import numbamm as nmm
 from numbamm.formats import mapped
 from numbamm.io import safetensors
 
-from .test_save import posix
+from .writers import posix
 
 LARGE = 600  # rows that make a file large enough to be mapped
 

@@ -37,7 +37,8 @@ def test_a_file(name, kind):
 
 
 def test_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path))
     make("x.gguf")
     assert list(nmm.load("~/x.gguf")) == ["x.gguf"]
 

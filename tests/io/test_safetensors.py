@@ -10,7 +10,15 @@ from safetensors.numpy import save_file
 
 import numbamm as nmm
 
-from .writers import assert_holds, assert_refused, fuzz, raw_safetensors, string, write_shards
+from .writers import (
+    assert_holds,
+    assert_refused,
+    fuzz,
+    posix,
+    raw_safetensors,
+    string,
+    write_shards,
+)
 
 SMALL_FLOATS = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
 DTYPES = [
@@ -166,12 +174,14 @@ class TestShards:
         rename_shard(index, name.format(sample))
         assert_refused(index, "not a path within")
 
+    @posix
     def test_a_link_out_of_the_folder(self, tmp_path, sample):
         index, _ = write_shards(tmp_path / "model")
         (index.parent / "link").symlink_to(tmp_path)
         rename_shard(index, f"link/{sample.name}")
         assert_refused(index, "links out")
 
+    @posix
     def test_a_folder_of_links_to_a_whole_model(self, tmp_path):
         index, arrays = write_shards(tmp_path / "store")
         for file in index.parent.iterdir():
@@ -179,6 +189,7 @@ class TestShards:
             (tmp_path / "links" / file.name).symlink_to(file)
         assert_holds(nmm.load(tmp_path / "links"), arrays)
 
+    @posix
     @pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/ab"])
     def test_links_into_the_hub_cache(self, tmp_path, store):
         index, arrays = write_shards(tmp_path / "models--a--b/snapshots/0123")

@@ -1,4 +1,5 @@
 import errno
+import gc
 import json
 import os
 import signal
@@ -21,12 +22,11 @@ from safetensors.numpy import save_file
 import numbamm as nmm
 
 from .test_safetensors import DTYPES
-from .writers import GGML_TYPES, GGUF_FORMATS, assert_holds, assert_refused, fuzz, write_gguf
+from .writers import GGML_TYPES, GGUF_FORMATS, assert_holds, assert_refused, fuzz, posix, write_gguf
 
 SAMPLE = Path(__file__).parent / "samples" / "quantized-v1.safetensors"
 GGUF_DTYPES = [*map(np.dtype, ["f2", "f4", "f8", "i1", "i2", "i4", "i8", ml_dtypes.bfloat16])]
 KEY = "numbamm.quantized"
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 
 
 @pytest.fixture(params=["m.gguf", "m.safetensors"])
@@ -64,7 +64,6 @@ def test_any_strides_byte_order_or_array_like(path, rng):
     assert_holds(tensors, views | {"big": a, "list": np.array([1, 2]), "one": np.array(2.5)})
 
 
-@posix
 def test_saving_over_the_file_that_was_loaded(path, rng):
     q, dense = random_quantized(rng, "q8_0", (300,)), rng.normal(size=9999)
     nmm.save(path, {"q": q, "d": dense}, {"k": "v"})
@@ -74,6 +73,21 @@ def test_saving_over_the_file_that_was_loaded(path, rng):
         assert_same(tensors["q"], q)
         np.testing.assert_array_equal(tensors["d"], dense)
         assert tensors.metadata == {"k": "v"}
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs Windows")
+def test_windows_refuses_at_once_to_replace_a_mapped_file(path, monkeypatch):
+    nmm.save(path, {"w": np.ones(1 << 18)})
+    old = nmm.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: pytest.fail("the file was written first"))
+        with pytest.raises(PermissionError, match="can't replace a file that is loaded"):
+            nmm.save(path, old)
+    copy = {"w": old["w"] + 1}
+    del old
+    gc.collect()
+    nmm.save(path, copy)
+    assert (nmm.load(path)["w"] == 2).all()
 
 
 def test_a_checkpoint_brings_its_metadata_unless_told_otherwise(path, tmp_path):
@@ -147,7 +161,7 @@ def test_bad_paths(path, tmp_path):
         nmm.save(tmp_path / "m.bin", {})
     with pytest.raises(TypeError, match="path must be"):
         nmm.save({}, path)
-    with pytest.raises(FileNotFoundError, match=rf"absent.{path.name}'$"):
+    with pytest.raises(FileNotFoundError, match=rf"absent\W+{path.name}'$"):
         nmm.save(tmp_path / "absent" / path.name, {})
     path.mkdir()
     with pytest.raises(IsADirectoryError):

@@ -1,6 +1,7 @@
 """Test files: sound ones from the formats' own writers, and damaged ones byte by byte."""
 
 import json
+import os
 import struct
 import tracemalloc
 
@@ -10,6 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import numbamm as nmm
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 
 # The id, weights and bytes of each type's block. Where `gguf` 0.19 is behind, they are ggml's.
 GGML_TYPES = {kind.name.lower(): (kind, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}

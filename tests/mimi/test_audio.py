@@ -163,7 +163,7 @@ def cut_flac(path):
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda path: None, FileNotFoundError, "No such file"),
+        (lambda path: None, FileNotFoundError, "No such file|WinError 2"),
         (lambda path: path.mkdir(), OSError, "directory|denied"),
         (lambda path: path.touch(), nmm.FormatError, "the file is empty"),
         (lambda path: path.write_text("<html>" * 99), nmm.FormatError, "not WAV, FLAC"),
