@@ -19,7 +19,7 @@ import numpy as np
 import soundfile
 
 import numbamm as nmm
-from numbamm.cpu.program import Program
+from numbamm.cpu.plan import Plan
 from numbamm.moshi import GenerateConfig, LogitsProcessor, Mimi, MoshiGenState
 
 from ..suites.moshi_models import (
@@ -46,15 +46,15 @@ print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read()
 
 
 def _python_share(step: Callable[[], object]) -> float:
-    """All that happens outside the recorded passes: embeddings and sampling too."""
-    replay, inside, shares = Program.__call__, [], []
+    """All that happens outside the kernels."""
+    replay, inside, shares = Plan.__call__, [], []
 
-    def timed(program: Program) -> None:
+    def timed(program: Plan, *arrays: object) -> None:
         start = time.perf_counter()
-        replay(program)
+        replay(program, *arrays)
         inside.append(time.perf_counter() - start)
 
-    with mock.patch.object(Program, "__call__", timed):
+    with mock.patch.object(Plan, "__call__", timed):
         for _ in range(9):
             start = time.perf_counter()
             step()

@@ -14,7 +14,7 @@ from numbamm.io.entries import Entry
 from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm
 from numbamm.moshi.architecture import MOSHI_7B, Architecture
 from numbamm.moshi.stored import StoredModel
-from numbamm.ops.backend import backend_for
+from numbamm.ops.gpu import device_of
 
 _1B = MOSHI_7B | {"dim": 2048, "num_heads": 16, "num_layers": 16, "max_period": 1e5}
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -87,7 +87,7 @@ def random_model(name: str, format: str) -> StoredModel:
 
 
 def random_lm(name: str, format: str, gpu: Any = None) -> MoshiLm:
-    return MoshiLm._of(random_model(name, format), backend_for("random_lm", gpu), exact=False)
+    return MoshiLm._of(random_model(name, format), device_of("random_lm", gpu), exact=False)
 
 
 def step_bytes(name: str, format: str, positions: int, cache_itemsize: int = 2) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ..cpu.simd import isa
+from ..device.host import isa
 from ..formats.table import FORMATS
 from ..io import load
 from ..io.checkpoint import Checkpoint, Tensor

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..device.choice import device_for
 from ..gpu.context import Context
-from ..ops import placement
-from ..ops.arguments import FLOAT_DTYPES, native
+from ..ops.arguments import FLOAT_DTYPES, native, operand
 from .batch import Extents, Shape
 from .partition import Partition
 from .passes import LONGEST_SEGMENT
@@ -57,9 +57,9 @@ def label(name: str) -> str:
 def read_operands(call: str, gradients: Mapping[str, Any], rules: Rules) -> Operands:
     names, arrays = tuple(gradients), list(gradients.values())
     if set(map(type, arrays)) == {np.ndarray}:
-        contexts = [placement.context_for(call)] * len(arrays)
+        contexts = [getattr(device_for(call), "context", None)] * len(arrays)
     else:
-        contexts = [placement.context_for(call, value) for value in arrays]
+        contexts = [getattr(device_for(call, value), "context", None) for value in arrays]
         arrays = [_as_tensor(call, name, value) for name, value in gradients.items()]
     on_gpu = tuple(map(bool, contexts)) if any(contexts) else ()
     shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
@@ -70,13 +70,13 @@ def read_operands(call: str, gradients: Mapping[str, Any], rules: Rules) -> Oper
 
 def _as_tensor(call: str, name: str, value: Any) -> Any:
     if not isinstance(value, list | tuple):
-        return placement.operand(call, label(name), value)
+        return operand(call, label(name), value)
     if _holds_arrays(value):
         raise TypeError(
             f"{call}: {label(name)} is a {type(value).__name__} of arrays; give a dict with a name"
             " for each, or stack them if they are one tensor"
         )
-    array = placement.operand(call, label(name), value)
+    array = operand(call, label(name), value)
     return np.asarray(array, np.float64) if array.dtype.kind == "i" else array  # as in [4, -3, 2]
 
 

@@ -12,7 +12,6 @@ from ..gpu.context import Context
 from ..gpu.copying import packed
 from ..gpu.selection import axes, feedback
 from ..gpu.tensor import Tensor
-from ..ops import placement
 
 __all__ = ["LONGEST_SEGMENT", "HostPasses", "passes_for", "weighted_mean"]
 
@@ -74,7 +73,7 @@ class GpuPasses:
 
     def export(self, array: NDArray[Any]) -> Any:
         with self._context as context:
-            return placement.export(context, context.tensor(array))
+            return context.device.export(context.tensor(array))
 
     def settle(
         self, residual: Any, velocity: Any, indices: NDArray[np.int64], unsent: NDArray[Any] | None

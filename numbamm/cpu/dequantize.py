@@ -1,28 +1,31 @@
 """Panels back to rows of floats."""
 
+import functools
 from typing import Any
 
+import numpy as np
 from numba import njit
-from numpy.typing import NDArray
 
+from .._integers import ceildiv
 from ..formats.layout import Layout
-from ..formats.panels import PANEL_ROWS, PanelRows, panel_block_bytes
-from .floats import DTYPE_CODES, transpose_floats, write_floats
+from ..formats.panels import PANEL_ROWS, panel_block_bytes
+from .floats import DTYPE_CODES, transpose_floats, typed, write_floats
 from .kernel import Task, kernel
-from .simd import Bytes, Floats, Pointer, loop, tile
+from .plan import Plan
+from .simd import Bytes, Floats, Int64s, Pointer, Value, address_of, loop, tile
 from .strips import LANES, STRIPS, Strip
 
 _TASK_WEIGHTS = 1 << 16
 
 
-def decode_panels(weights: PanelRows, out: NDArray[Any]) -> None:
-    """Fill a contiguous array of any float dtype."""
-    layout, panels, skipped, rows, columns = weights
+@functools.lru_cache(256)
+def plan_dequantize(
+    layout: Layout, skipped: int, rows: int, columns: int, dtype: np.dtype[Any]
+) -> Plan:
+    """A plan of (panels, order, out). `order` is `Storage.order`, and `out` is contiguous."""
     step = max(1, _TASK_WEIGHTS // (PANEL_ROWS * columns))
-    tasks = -(-len(panels) // step)
-    _dequantize(layout).run(
-        tasks, panels, out, DTYPE_CODES[out.dtype], skipped, rows, columns, step
-    )
+    tasks = ceildiv(skipped + rows, PANEL_ROWS * step)
+    return _dequantize(layout).plan(tasks, DTYPE_CODES[dtype], skipped, rows, columns, step)
 
 
 def decode_block(layout: Layout, block: Pointer, out: Pointer) -> None:
@@ -34,8 +37,21 @@ def decode_block(layout: Layout, block: Pointer, out: Pointer) -> None:
                 (out + index * LANES + (4 * word + place) * PANEL_ROWS).store(column)
 
 
+@tile
+def _scatter(
+    source: Pointer, order: Pointer, out: Pointer, dtype_code: Value, start: Value, count: Value
+) -> None:
+    for floats in typed(out, dtype_code):
+        for i in loop(count):
+            floats[start + order[i]] = source[i]
+
+
+_address = tile(address_of)
+
+
 @kernel
 def _dequantize(layout: Layout) -> Task:
+    """Decodes each block of a panel, transposes it, and writes its rows, in `order` if not null."""
     size, block_bytes = layout.block_size, panel_block_bytes(layout)
 
     @tile
@@ -47,6 +63,7 @@ def _dequantize(layout: Layout) -> Task:
         index: int,
         by_column: Floats,
         panels: Bytes,
+        order: Int64s,
         out: Bytes,
         dtype_code: int,
         skipped: int,
@@ -55,9 +72,9 @@ def _dequantize(layout: Layout) -> Task:
         step: int,
     ) -> None:
         by_row = by_column + PANEL_ROWS * size
-        blocks = -(-columns // size)
+        blocks = ceildiv(columns, size)
         for panel in range(
-            index * step, min((index + 1) * step, -(-(skipped + rows) // PANEL_ROWS))
+            index * step, min((index + 1) * step, ceildiv(skipped + rows, PANEL_ROWS))
         ):
             top = panel * PANEL_ROWS - skipped
             for block in range(blocks):
@@ -66,8 +83,10 @@ def _dequantize(layout: Layout) -> Task:
                 left = block * size
                 for row in range(max(top, 0), min(top + PANEL_ROWS, rows)):
                     count = min(size, columns - left)
-                    write_floats(
-                        by_row + (row - top) * size, out, dtype_code, row * columns + left, count
-                    )
+                    source, start = by_row + (row - top) * size, row * columns
+                    if _address(order):
+                        _scatter(source, order + left, out, dtype_code, start, count)
+                    else:
+                        write_floats(source, out, dtype_code, start + left, count)
 
     return task

@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from .._integers import round_up
 from ..formats.panels import aligned_bytes
 from . import pool, scheduler
+from .memory import CACHE_LINE
 from .scheduler import NULL
-
-_CACHE_LINE = 64
 
 
 class Slot(NamedTuple):
@@ -48,7 +47,7 @@ class Workspace:
         self.nbytes = 0
 
     def take(self, nbytes: int) -> Slot:
-        start, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, _CACHE_LINE)
+        start, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, CACHE_LINE)
         return WORK.at(start)
 
 
@@ -59,6 +58,7 @@ class Job(NamedTuple):
     tasks: int
     arrays: tuple[Place, ...]
     numbers: bytes
+    keeps: object = None  # whatever its arrays hold the addresses of
 
     def words(self) -> bytes:
         """The job as `scheduler` reads it."""
@@ -87,8 +87,6 @@ class Plan:
 
     def __call__(self, *arrays: NDArray[Any] | None) -> None:
         caller = pool.caller
-        if caller.recording is not None:
-            return caller.recording.append((self, arrays))
         work = caller.work if self.work_bytes <= pool.WORK_BYTES else aligned_bytes(self.work_bytes)
         workers = pool.pool_words() if self.is_threaded else None
         bases = (None, workers, caller.scratch, work) + self.given_arrays + arrays  # noqa: RUF005
@@ -104,6 +102,12 @@ class Plan:
         plan.is_threaded, plan._launch = self.is_threaded, self._launch
         plan.given_arrays = self.given_arrays + arrays
         return plan
+
+    def with_own_workspace(self) -> "Plan":
+        """For a plan that is replayed, by one thread at a time: it then allocates nothing."""
+        if self.work_bytes <= pool.WORK_BYTES:
+            return self
+        return Plan(self.on(work=aligned_bytes(self.work_bytes)))
 
     def on(self, *arrays: Place, work: Place = WORK) -> list[Job]:
         """Its jobs on these arguments, to be part of a larger plan."""

@@ -7,7 +7,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,7 +89,6 @@ class _Caller(threading.local):
     def __init__(self) -> None:
         self.scratch = new_scratch()
         self.work = aligned_bytes(WORK_BYTES)
-        self.recording: list[Any] | None = None
 
 
 caller = _Caller()

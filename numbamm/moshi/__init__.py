@@ -1,9 +1,9 @@
 """Kyutai's speech models: Moshi, Hibiki and STT, and their codec, Mimi."""
 
+from ..nn.sampling import LogitsProcessor
 from .config import GenerateConfig
 from .lm import MoshiLm
 from .mimi import Mimi, MimiStream
-from .sampling import LogitsProcessor
 from .state import MoshiGenState
 
 __all__ = ["GenerateConfig", "LogitsProcessor", "Mimi", "MimiStream", "MoshiGenState", "MoshiLm"]

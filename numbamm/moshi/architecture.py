@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ..cpu.transformer.ring import MAX_HEAD_SIZE, MAX_LENGTH
+from ..device.protocol import MAX_CACHE_LENGTH, MAX_HEAD_SIZE
 from ..io.dialects.settings import Settings
 from ..io.files import quoted
-from ..nn.transformer import Shape
 
 # The first models were published without a config, so this is what one that gives no sizes means.
 MOSHI_7B = {
@@ -65,6 +64,23 @@ _REFUSED = {
 }
 
 
+class Shape(NamedTuple):
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    rope_base: float | None  # None for no positions at all
+    interleaved: bool
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+
 class Depformer(NamedTuple):
     shape: Shape
     schedule: tuple[int, ...]  # each slice's set of weights
@@ -98,7 +114,7 @@ class Architecture:
         config.choice("causal", (True,), True)
         self.norm: str = config.choice("norm", ("rms_norm", "rms_norm_f32"), "layer_norm")
         self.shape = _shape(config, "", "positional_embedding")
-        self.context = _count(config, "context", most=MAX_LENGTH)
+        self.context = _count(config, "context", most=MAX_CACHE_LENGTH)
 
         self.text_start = _count(config, "text_card", 32000)
         self.text_vocabulary = _count(config, "text_card_out", self.text_start, self.text_start + 1)

@@ -8,15 +8,17 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ..codegen import cache as compile_cache
+from ..device.protocol import Device
 from ..formats.table import find_layout
 from ..io.files import quoted
-from ..ops.backend import Backend, backend_for
-from ..ops.gpu import Gpu
-from ..ops.routing import as_indices
+from ..io.reader import TensorReader
+from ..nn.loader import Loader
+from ..ops.arguments import as_indices
+from ..ops.gpu import Gpu, device_of
 from .opening import open_model
 from .stored import StoredModel
 from .tokenizer import Tokenizer
-from .weights import Reader, Weights
+from .weights import Weights
 
 
 class MoshiLm:
@@ -33,7 +35,6 @@ class MoshiLm:
 
     __module__ = "numbamm.moshi"
     _stored: StoredModel
-    _backend: Backend
     _weights: Weights
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -85,20 +86,20 @@ class MoshiLm:
         layout = None if quantize is None else find_layout(call, quantize)
         if layout and not layout.encodable:
             raise ValueError(f"{call}: {layout.name} can be loaded and multiplied, but not made")
-        backend = backend_for(call, gpu)
+        device = device_of(call, gpu)
         stored = open_model(folder_file_or_hub_id, filename, revision)
         if layout:
             original, stored = stored, stored.quantized(layout.name)
             if stored.entries != original.entries and (folder := _cache_folder(cache)):
                 stored = stored.cached(folder, layout.name)
-        return cls._of(stored, backend, exact)
+        return cls._of(stored, device, exact)
 
     @classmethod
-    def _of(cls, stored: StoredModel, backend: Backend, exact: bool) -> "MoshiLm":
+    def _of(cls, stored: StoredModel, device: Device, exact: bool) -> "MoshiLm":
         lm = object.__new__(cls)
-        reader = Reader(stored.path, stored.entries, stored.hint, backend, exact)
-        lm._stored, lm._backend = stored, backend
-        lm._weights = Weights(stored.architecture, reader)
+        reader = TensorReader(stored.path, stored.entries, stored.hint)
+        lm._stored = stored
+        lm._weights = Weights(stored.architecture, reader, Loader(device, exact))
         return lm
 
     @property

@@ -1,48 +1,25 @@
-"""One conversation's passes through a model: its buffers, KV caches and recorded steps.
-
-Embeddings and guidance stay on the host, beside the sampling, whatever the backend.
-"""
+"""One conversation's passes through a model: its buffers, KV caches and programs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..nn.transformer import Shape, Stack
-from ..ops.backend import Backend, Buffer
-from ..ops.rotation import rotation
+from ..device.protocol import FLOAT32, Buffer, Step
+from ..nn.decoder import Buffers, Cache, Pass
 from .config import GenerateConfig
 from .lm import MoshiLm
-from .weights import Slice, Weights
+from .weights import Slice
 
 END_OF_TEXT = 2
 _CALL = "MoshiGenState"
-_FLOAT32 = np.dtype(np.float32)
 
 
-class _Pass(NamedTuple):
-    x: Buffer
+class _Program(NamedTuple):
+    tokens: Buffer  # a row for each embedding
     run: Callable[[], None]
     logits: Buffer
-
-
-class _Position:
-    """Where a token stands, as `Backend.attend` reads it."""
-
-    def __init__(self, backend: Backend, shape: Shape, index: int = 0) -> None:
-        self._backend, self._shape = backend, shape
-        self.index = backend.zeros((1,), np.int64)
-        self.turns = backend.zeros((1, 2, shape.head_size)) if shape.rope_base else None
-        self.move(index)
-
-    def move(self, index: int) -> None:
-        backend, shape = self._backend, self._shape
-        backend.write(self.index, np.array([index], np.int64))
-        if shape.rope_base:
-            turns = rotation(index, 1, shape.head_size, shape.rope_base, shape.interleaved)
-            backend.write(self.turns, turns)
 
 
 class Runner:
@@ -50,82 +27,86 @@ class Runner:
 
     def __init__(self, lm: MoshiLm, config: GenerateConfig) -> None:
         _check_fit(lm, config)
-        model, weights, backend = lm._stored.architecture, lm._weights, lm._backend
-        self.lm, self._weights, self._backend = lm, weights, backend
+        model, weights = lm._stored.architecture, lm._weights
+        self.lm, self._weights, self._device = lm, weights, weights.decoder.device
         self._guidance = config.guidance
         self._batch = batch = 1 if config.guidance == 1 else 2
-        self._conditions = np.zeros((batch, model.shape.width), _FLOAT32)
+        conditions = np.zeros((batch, model.shape.width), FLOAT32)
         for row, value in enumerate((config.condition, config.negative_condition)[:batch]):
-            self._conditions[row] = weights.condition(_CALL, value)
+            conditions[row] = weights.condition(_CALL, value)
         # Hibiki may end its text before the speaker does, and then hears padding in its place.
         self._heard_as = {END_OF_TEXT: model.text_pad} if model.model_type == "hibiki" else {}
 
         usual = np.float32 if weights.is_float32 else np.float16
         dtype = np.dtype(usual if config.cache_dtype is None else config.cache_dtype)
         context = config.context or model.context
-        self._stack = stack = Stack(backend, model.shape, weights.layers, batch, context, dtype)
-        self._position = _Position(backend, model.shape)
-        logits = backend.zeros((batch, model.text_vocabulary))
-        step = partial(_temporal_step, backend, weights, stack, self._position, logits)
-        self._temporal = _Pass(stack.x, backend.record(step), logits)
-
-        self._slices: list[_Pass] = []
+        self._caches = [Cache(weights.decoder, context, dtype, 1) for _ in range(batch)]
         slices = weights.slices[: config.generated_audio_codebooks]
-        if model.depformer and slices:
-            shape, layers = model.depformer.shape, [layer for s in slices for layer in s.layers]
-            stack = Stack(backend, shape, layers, batch, len(slices), _FLOAT32)
-            logits = backend.zeros((batch, model.audio_pad))
-            x = backend.zeros((batch, model.depformer.rank)) if model.depformer.rank else stack.x
-            for index, own in enumerate(slices):
-                buffers = _Position(backend, shape, index), self._stack.normed, x, logits
-                step = partial(_slice_step, backend, own, stack, *buffers)
-                self._slices.append(_Pass(x, backend.record(step), logits))
+        self._slice_caches = [
+            Cache(own.decoder, len(slices), FLOAT32, 1) for own in slices[:1] * batch
+        ]
+        with self._device as device:
+            self._hidden = device.zeros(conditions.shape)
+            self._temporal = self._prepare_temporal(conditions, config.total_audio_codebooks())
+            buffers = Buffers(device)
+            self._slices = [self._prepare_slice(*each, buffers) for each in enumerate(slices)]
 
     def text_logits(self, position: int, text: int, audio: Sequence[int]) -> NDArray[np.float32]:
-        x = self._weights.text_embedding[self._heard_as.get(text, text)]
-        for embedding, code in zip(self._weights.audio_embeddings, audio, strict=False):
-            x += embedding[code]
-        self._position.move(position)
-        return self._run(self._temporal, x + self._conditions)
+        with self._device:
+            self._layers.seek(self._caches, [position] * self._batch)
+            return self._run(self._temporal, [self._heard_as.get(text, text), *audio])
 
     def audio_logits(self, index: int, previous: int) -> NDArray[np.float32]:
         """Slices go in order after the text, and each is given the token drawn before it."""
-        x = self._weights.slices[index].embedding[previous]
-        return self._run(self._slices[index], x[None].repeat(self._batch, axis=0))
+        with self._device:
+            return self._run(self._slices[index], [previous])
 
     def hidden(self) -> NDArray[Any]:
         """The last step's, which every head reads."""
-        return np.asarray(self._backend.read(self._stack.normed)[0])
+        with self._device as device:
+            return np.asarray(device.read(self._hidden)[0])
 
-    def _run(self, step: _Pass, x: NDArray[np.float32]) -> NDArray[np.float32]:
-        self._backend.write(step.x, x)
-        step.run()
-        rows = self._backend.read(step.logits)
+    def _run(self, program: _Program, tokens: list[int]) -> NDArray[np.float32]:
+        self._device.write(program.tokens, np.array(tokens, np.int64).repeat(self._batch))
+        program.run()
+        rows = self._device.read(program.logits)
         logits: NDArray[np.float32] = rows[0]
         return logits if self._batch == 1 else rows[1] + (logits - rows[1]) * self._guidance
 
+    def _prepare_temporal(self, conditions: NDArray[np.float32], streams: int) -> _Program:
+        device, weights, batch, cache = self._device, self._weights, self._batch, self._caches[0]
+        tables = weights.text_embedding, *weights.audio_embeddings[:streams]
+        tokens, x = device.zeros((len(tables), batch), np.int64), device.zeros(conditions.shape)
+        logits = device.zeros((batch, weights.text_head.outputs))
+        self._layers = Pass(weights.decoder, x, batch, cache.dtype, cache.length)
+        steps = [
+            Step(device.activate(x.size, "none"), (device.put(conditions, FLOAT32), x)),
+            *(
+                Step(device.take(table, batch, add=True), (tokens[n], x))
+                for n, table in enumerate(tables)
+            ),
+            *self._layers.steps,
+            weights.norm.step(device, x, self._hidden),
+            weights.text_head.step(device, self._hidden, logits),
+        ]
+        return _Program(tokens, device.program(steps), logits)
 
-def _temporal_step(
-    backend: Backend, weights: Weights, stack: Stack, position: _Position, logits: Buffer
-) -> None:
-    stack.run(weights.layers, position.index, position.turns)
-    backend.linear(stack.normalise(weights.norm), weights.text_head, logits)
-
-
-def _slice_step(
-    backend: Backend,
-    own: Slice,
-    stack: Stack,
-    position: _Position,
-    hidden: Buffer,
-    embedded: Buffer,
-    logits: Buffer,
-) -> None:
-    if own.low_rank is not None:
-        backend.linear(embedded, own.low_rank, stack.x)
-    backend.linear(hidden, own.project_in, stack.x, add=True)
-    stack.run(own.layers, position.index, position.turns)
-    backend.linear(stack.normalise(own.norm) if own.norm else stack.x, own.head, logits)
+    def _prepare_slice(self, index: int, own: Slice, buffers: Buffers) -> _Program:
+        device, batch, caches = self._device, self._batch, self._slice_caches
+        tokens, x = device.zeros((1, batch), np.int64), buffers("x", batch, own.project_in.outputs)
+        embedded = buffers("embedded", batch, own.embedding.shape[1]) if own.low_rank else x
+        logits = buffers("logits", batch, own.head.outputs)
+        layers = Pass(own.decoder, x, batch, FLOAT32, caches[0].length, buffers)
+        layers.seek(caches, [index] * batch)
+        steps = [
+            Step(device.take(own.embedding, batch), (tokens[0], embedded)),
+            *([own.low_rank.step(device, embedded, x)] if own.low_rank else []),
+            own.project_in.step(device, self._hidden, x, add=True),
+            *layers.steps,
+            *([own.norm.step(device, x, x)] if own.norm else []),
+            own.head.step(device, x, logits),
+        ]
+        return _Program(tokens, device.program(steps), logits)
 
 
 def _check_fit(lm: MoshiLm, config: GenerateConfig) -> None:

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..ops.arguments import integer
-from ..ops.routing import as_indices
+from ..nn.sampling import LogitsProcessor
+from ..ops.arguments import as_indices, check_type, integer, integer_within
 from .config import GenerateConfig
 from .lm import MoshiLm
 from .runner import Runner
-from .sampling import LogitsProcessor
 
 
 class MoshiGenState:
@@ -48,7 +47,7 @@ class MoshiGenState:
         audio_lp: LogitsProcessor,
         config: GenerateConfig,
     ) -> None:
-        _check_type("MoshiGenState", "config", config, GenerateConfig)
+        check_type("MoshiGenState", "config", config, GenerateConfig)
         _check_settings("MoshiGenState", max_steps, text_lp, audio_lp)
         self._config, self._delays = config, config._delays()
         self._runner: Runner | None = None
@@ -112,7 +111,7 @@ class MoshiGenState:
         int
             The text token.
         """
-        _check_type("step", "lm", lm, MoshiLm)
+        check_type("step", "lm", lm, MoshiLm)
         config, model, step = self._config, lm._stored.architecture, self.step_idx()
         if self._runner is not None and self._runner.lm is not lm and step:
             raise ValueError("step: this conversation began with another model; reset it first")
@@ -164,7 +163,7 @@ class MoshiGenState:
         audio_lp: LogitsProcessor,
     ) -> None:
         """Start again with this model, limit and samplers. The same model keeps its buffers."""
-        _check_type("reset", "lm", lm, MoshiLm)
+        check_type("reset", "lm", lm, MoshiLm)
         _check_settings("reset", max_steps, text_lp, audio_lp)
         self._runner = self._runner_for(lm)
         self._start(max_steps, text_lp, audio_lp)
@@ -188,19 +187,11 @@ class MoshiGenState:
 
 
 def _token(name: str, value: Any, count: int) -> int:
-    token = value if type(value) is int else integer("step", name, value)
-    if not 0 <= token < count:
-        raise ValueError(f"step: {name} must be from 0 to {count - 1}, got {token}")
-    return token
-
-
-def _check_type(call: str, name: str, value: Any, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{call}: {name} must be a {kind.__name__}, got {type(value).__name__}")
+    return integer_within("step", name, value, 0, count - 1)
 
 
 def _check_settings(call: str, max_steps: Any, text_lp: Any, audio_lp: Any) -> None:
     if max_steps is not None and integer(call, "max_steps", max_steps) < 0:
         raise ValueError(f"{call}: max_steps must be None or at least 0, got {max_steps}")
-    _check_type(call, "text_lp", text_lp, LogitsProcessor)
-    _check_type(call, "audio_lp", audio_lp, LogitsProcessor)
+    check_type(call, "text_lp", text_lp, LogitsProcessor)
+    check_type(call, "audio_lp", audio_lp, LogitsProcessor)

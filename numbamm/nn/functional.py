@@ -1,23 +1,25 @@
 """The row-wise pieces of a decoder."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.transformer import rows
-from ..ops.arguments import integer, native, real_number
-from ..ops.operands import find_context, float_operand, real_operand
-from ..ops.placement import Array
-from ..ops.rotation import rotation
-from . import on_gpu
+from ..device.choice import device_for
+from ..device.protocol import FLOAT32, Buffer, Device
+from ..ops.arguments import (
+    Array,
+    flag,
+    float_operand,
+    integer_within,
+    native,
+    number_within,
+    real_operand,
+)
+from .rotation import Rope
 
 _LAST_POSITION = 1 << 53
-_FLOAT32 = np.dtype(np.float32)
-_NO_TURNS = np.empty((0, 2, 0), _FLOAT32)
-_one_rotation = functools.lru_cache(8)(rotation)  # every layer asks for the same one
 
 
 def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> NDArray[Any]:
@@ -41,18 +43,14 @@ def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> NDArray[Any]
     array([ 1., -2.], dtype=float32)
     """
     values = as_rows("rms_norm", "x", x, "D")
-    gains = real_operand("rms_norm", "weight", weight)
-    if gains.shape != values.shape[-1:]:
-        raise ValueError(f"rms_norm: weight must have shape {values.shape[-1:]}, got {gains.shape}")
-    eps = real_number("rms_norm", "eps", eps)
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"rms_norm: eps must be finite and not negative, got {eps}")
-    if context := find_context("rms_norm", x, weight):
-        return on_gpu.rms_norm(context, values, gains, eps)
-    out = np.empty(values.shape, _FLOAT32)
-    if out.size:
-        rows.normalise(widened(values), widened(gains), None, eps, out)
-    return narrowed(out, values.dtype)
+    gains = real_operand("rms_norm", "weight", weight, values.shape[-1:])
+    eps = number_within("rms_norm", "eps", eps, 0)
+    with device_for("rms_norm", x, weight) as device:
+        out = device.empty(values.shape, FLOAT32)
+        if out.size:
+            plan = device.norm(out.size // gains.size, gains.size, eps)
+            plan(device.put(values, FLOAT32), device.put(gains, FLOAT32), None, out)
+        return result_like(device, out, values)
 
 
 def swiglu(x: ArrayLike) -> NDArray[Any]:
@@ -76,12 +74,13 @@ def swiglu(x: ArrayLike) -> NDArray[Any]:
     values = as_rows("swiglu", "x", x, "2 * D")
     if values.shape[-1] % 2:
         raise ValueError(f"swiglu: x's last axis must be even, got shape {values.shape}")
-    if context := find_context("swiglu", x):
-        return on_gpu.swiglu(context, values)
-    out = np.empty((*values.shape[:-1], values.shape[-1] // 2), _FLOAT32)
-    if out.size:
-        rows.gate(widened(values), out)
-    return narrowed(out, values.dtype)
+    width = values.shape[-1] // 2
+    with device_for("swiglu", x) as device:
+        out = device.empty((*values.shape[:-1], width), FLOAT32)
+        if out.size:
+            both = device.put(values, FLOAT32)
+            device.gate(out.size // width, width, 2 * width, "silu")(both, both[..., width:], out)
+        return result_like(device, out, values)
 
 
 def rope(
@@ -115,29 +114,31 @@ def rope(
     tokens, heads, size = values.shape[-3:]
     if size % 2:
         raise ValueError(f"rope: x's last axis must be even, got shape {values.shape}")
-    offset = offset if type(offset) is int else integer("rope", "offset", offset)
-    if abs(offset) > _LAST_POSITION:
-        raise ValueError(f"rope: offset must be within 2**53 of 0, got {offset}")
-    base = real_number("rope", "base", base)
-    if not 1 <= base < math.inf:
-        raise ValueError(f"rope: base must be finite and at least 1, got {base}")
-    if not isinstance(interleaved, (bool, np.bool_)):
-        raise TypeError(
-            f"rope: interleaved must be True or False, got {type(interleaved).__name__}"
-        )
-    make, interleaved = _one_rotation if tokens * size <= 1 << 16 else rotation, bool(interleaved)
-    table = make(offset, tokens, size, base, interleaved) if values.size else _NO_TURNS
-    if context := find_context("rope", x):
-        return on_gpu.rope(context, values, table, interleaved)
-    out = np.empty(values.shape, _FLOAT32)
-    if out.size:
-        rows.rotate(widened(values), heads * size, heads, table, interleaved, out)
-    return narrowed(out, values.dtype)
+    offset = integer_within("rope", "offset", offset, -_LAST_POSITION, _LAST_POSITION)
+    base, interleaved = (
+        number_within("rope", "base", base, 1),
+        flag("rope", "interleaved", interleaved),
+    )
+    with device_for("rope", x) as device:
+        out = device.empty(values.shape, FLOAT32)
+        if out.size:
+            make = _recent_rotation if tokens * size <= 1 << 16 else _rotation
+            table = device.put(make(offset, tokens, size, base, interleaved), FLOAT32)
+            plan = device.rotate(out.size // (heads * size), tokens, heads, size, interleaved)
+            plan(device.put(values, FLOAT32), table, out)
+        return result_like(device, out, values)
+
+
+def _rotation(first: int, tokens: int, size: int, base: float, interleaved: bool) -> NDArray[Any]:
+    return Rope.of_base(size, base, interleaved).rotation(np.arange(first, first + tokens))
+
+
+_recent_rotation = functools.lru_cache(8)(_rotation)  # every layer asks for the same one
 
 
 def as_rows(call: str, name: str, x: ArrayLike, *axes: str) -> Array:
     """An array, where it lies, that ends in these axes and fits float32."""
-    if type(x) is np.ndarray and x.dtype is _FLOAT32 and x.ndim >= len(axes):
+    if type(x) is np.ndarray and x.dtype is FLOAT32 and x.ndim >= len(axes):
         return x
     array = float_operand(call, name, x)
     if array.dtype.itemsize == 8:
@@ -151,12 +152,9 @@ def as_rows(call: str, name: str, x: ArrayLike, *axes: str) -> Array:
     return array
 
 
-def widened(array: Any) -> rows.Rows:
-    return np.ascontiguousarray(array, _FLOAT32)
-
-
-def narrowed(result: rows.Rows, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype.itemsize == 4:
-        return result
-    with np.errstate(all="ignore"):  # as in the kernels, overflow is a quiet infinity
-        return result.astype(native(dtype))
+def result_like(device: Device, result: Buffer, x: Array) -> NDArray[Any]:
+    """A float32 result in x's dtype, where x lies."""
+    if x.dtype.itemsize != 4:
+        result = device.put(result, native(x.dtype))
+    delivered: NDArray[Any] = device.deliver(result, x)
+    return delivered

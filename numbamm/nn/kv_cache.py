@@ -6,17 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..cpu.transformer.attention import attend
-from ..cpu.transformer.ring import MAX_HEAD_SIZE, MAX_LENGTH, Ring
-from ..gpu.context import Context
-from ..gpu.transformer.ring import Ring as DeviceRing
-from ..ops.arguments import BFLOAT16, integer, native, real_number
-from ..ops.operands import find_context
-from ..ops.placement import refuse_in_recording
-from . import on_gpu
-from .functional import as_rows, narrowed, widened
+from ..device.choice import CPU, device_for, refuse_in_recording
+from ..device.protocol import FLOAT32, MAX_CACHE_LENGTH, MAX_HEAD_SIZE, Device
+from ..ops.arguments import BFLOAT16, integer_within, number_within
+from .functional import as_rows, result_like
 
 _CHUNK = 64  # tokens that are stored at once
+_MOST = 1 << 31
 _DTYPES = [*map(np.dtype, (np.float16, BFLOAT16, np.int8, np.float32))]
 
 
@@ -58,37 +54,33 @@ class KVCache:
         *,
         batch: int = 1,
     ) -> None:
-        self._ring: Ring | DeviceRing = Ring(
-            _size("KVCache", "batch", batch),
-            _size("KVCache", "heads", heads),
-            _size("KVCache", "head_size", head_size, MAX_HEAD_SIZE),
-            cache_length("KVCache", "length", length),
-            cache_dtype("KVCache", "dtype", dtype),
-            _CHUNK,
-        )
-        self._position = np.zeros(1, np.int64)
-        self._device_id: int | None = None
+        self._batch = integer_within("KVCache", "batch", batch, 1, _MOST)
+        self._heads = integer_within("KVCache", "heads", heads, 1, _MOST)
+        self._head_size = integer_within("KVCache", "head_size", head_size, 1, MAX_HEAD_SIZE)
+        self._length = cache_length("KVCache", "length", length)
+        self._dtype, self._position = cache_dtype("KVCache", "dtype", dtype), 0
+        self._move_to(CPU)
 
     @property
     def position(self) -> int:
         """How many tokens it has been given, which is the next one's offset for `rope`."""
-        return self._position.item()
+        return self._position
 
     @property
     def length(self) -> int:
-        return self._ring.length
+        return self._length
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._ring.dtype
+        return self._dtype
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._ring.arrays)
+        return self._rings.nbytes
 
     def reset(self) -> None:
         """Forget everything."""
-        self._position[0] = 0
+        self._position = 0
 
     def __repr__(self) -> str:
         return f"<KVCache of {self.length} positions in {self.dtype}, at {self.position}>"
@@ -97,32 +89,20 @@ class KVCache:
         raise TypeError("a KVCache can't be pickled: its layout depends on the processor")
 
     def __deepcopy__(self, memo: Any) -> "KVCache":
-        ring = self._ring
-        copy = KVCache(ring.heads, ring.head_size, ring.length, ring.dtype, batch=ring.batch)
-        if context := self._device_id is not None and find_context("KVCache", resident=self):
-            on_gpu.copy_ring(context, self._ring_on(context), copy._ring_on(context))
-        else:
-            assert isinstance(ring, Ring)
-            assert isinstance(copy._ring, Ring)
-            for new, old in zip(copy._ring.arrays, ring.arrays, strict=True):
-                np.copyto(new, old)
-        copy._position[0] = self.position
-        return copy
+        twin = object.__new__(KVCache)
+        twin.__dict__ |= self.__dict__
+        with CPU if self._device_id is None else device_for("KVCache", resident=self):
+            twin._rings = self._rings.copy(self._position)
+        return twin
 
-    def _ring_on(self, context: Context) -> DeviceRing:
-        ring = self._ring
-        if isinstance(ring, DeviceRing):
-            return ring
-        if self.position:
+    def _move_to(self, device: Device) -> None:
+        if self._position:
             raise ValueError(
                 f"attention: this call is on a GPU, but the cache holds {self.position} positions"
                 " on the host; reset it, or use another"
             )
-        with context:
-            sizes = ring.batch, ring.heads, ring.head_size, ring.length
-            self._ring = DeviceRing(context, *sizes, ring.dtype, _CHUNK)
-        self._device_id = context.device.id
-        return self._ring
+        sizes = self._batch, self._heads, self._head_size, self._length
+        self._rings, self._device_id = device.rings(*sizes, self._dtype, _CHUNK), device.id
 
 
 def attention(
@@ -171,47 +151,56 @@ def attention(
             f"attention: k and v must have q's shape, {queries.shape}, but for heads, of which"
             f" they may have a divisor; got {keys.shape} and {values.shape}"
         )
-    factor = max(size, 1) ** -0.5 if scale is None else real_number("attention", "scale", scale)
-    if not 1e-30 <= factor <= 1e30:
-        raise ValueError(f"attention: scale must be from 1e-30 to 1e30, got {factor}")
+    factor = number_within(
+        "attention", "scale", max(size, 1) ** -0.5 if scale is None else scale, 1e-30, 1e30
+    )
     if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"attention: cache must be a KVCache or None, got {type(cache).__name__}")
-    context = find_context("attention", q, k, v, resident=cache)
-    if context and cache is not None:
-        refuse_in_recording("advance a KVCache: every replay would be at one position")
-    if cache is None:
-        if not queries.size:
-            return (
-                on_gpu.empty(context, queries)
-                if context
-                else np.empty(queries.shape, native(queries.dtype))
+    with device_for("attention", q, k, v, resident=cache) as device:
+        out = device.empty(queries.shape, FLOAT32)
+        if cache is None and not out.size:
+            return result_like(device, out, queries)
+        if cache is None:
+            integer_within("attention", "D", size, 1, MAX_HEAD_SIZE)
+            length = cache_length("attention", "tokens", tokens)
+            cache = KVCache(shared, size, length, np.float32, batch=batch)
+        elif device is not CPU:
+            refuse_in_recording("advance a KVCache: every replay would be at one position")
+        if (batch, shared, size) != (cache._batch, cache._heads, cache._head_size) or not heads:
+            raise ValueError(
+                f"attention: the cache is for a batch of {cache._batch} with {cache._heads} heads"
+                f" of {cache._head_size}, got q of shape {queries.shape} and k of shape"
+                f" {keys.shape}"
             )
-        _size("attention", "D", size, MAX_HEAD_SIZE)
-        length = cache_length("attention", "tokens", tokens)
-        cache = KVCache(shared, size, length, np.float32, batch=batch)
-    ring = cache._ring
-    if (batch, shared, size) != (ring.batch, ring.heads, ring.head_size) or not heads:
-        raise ValueError(
-            f"attention: the cache is for a batch of {ring.batch} with {ring.heads} heads of"
-            f" {ring.head_size}, got q of shape {queries.shape} and k of shape {keys.shape}"
-        )
-    if context:
-        ring = cache._ring_on(context)
-        result = on_gpu.attention(context, queries, keys, values, ring, cache.position, factor)
-        cache._position[0] += tokens
-        return result
-    assert isinstance(ring, Ring)
-    out, dtype = np.empty(queries.shape, np.float32), queries.dtype
-    queries, keys, values = widened(queries), widened(keys), widened(values)
-    if tokens > _CHUNK:
-        for first in range(0, tokens, _CHUNK):
-            part = np.s_[..., first : first + _CHUNK, :, :]
-            out[part] = attention(queries[part], keys[part], values[part], cache, scale=factor)
-    elif tokens:
-        widths = heads * size, shared * size
-        attend(ring, cache._position, queries, keys, values, widths, factor, out)
-        cache._position[0] = cache.position + tokens
-    return narrowed(out, dtype)
+        if cache._device_id != device.id:
+            cache._move_to(device)
+        inputs = [device.put(array, FLOAT32) for array in (queries, keys, values)]
+        if tokens > _CHUNK:
+            for first in range(0, tokens, _CHUNK):
+                part = np.s_[..., first : first + _CHUNK, :, :]
+                chunks = [device.put(array[part], FLOAT32) for array in inputs]
+                _attend(
+                    device, cache, factor, *chunks, result := device.empty(chunks[0].shape, FLOAT32)
+                )
+                device.fill(out[part], result)
+        elif tokens:
+            _attend(device, cache, factor, *inputs, out)
+        return result_like(device, out, queries)
+
+
+def _attend(device: Device, cache: KVCache, scale: float, *buffers: Any) -> None:
+    q, k, v, out = buffers
+    (tokens, heads, size), shared = q.shape[-3:], cache._heads
+    places = np.empty((cache._batch, 4), np.int64)
+    places[:, :3], places[:, 3] = cache._rings.table, cache._position
+    plan = device.attention(
+        *(cache._batch, tokens, heads, shared, size, cache._dtype),
+        pitches=(heads * size, shared * size, shared * size),
+        scale=scale,
+        longest=cache._length,
+    )
+    plan(q, k, v, None, None, None, device.put(places, places.dtype), out)
+    cache._position += tokens
 
 
 def cache_dtype(call: str, name: str, dtype: Any) -> np.dtype[Any]:
@@ -225,10 +214,4 @@ def cache_dtype(call: str, name: str, dtype: Any) -> np.dtype[Any]:
 
 
 def cache_length(call: str, name: str, length: Any) -> int:
-    return _size(call, name, length, MAX_LENGTH)
-
-
-def _size(call: str, name: str, value: Any, most: int = 1 << 31) -> int:
-    if not 1 <= integer(call, name, value) <= most:
-        raise ValueError(f"{call}: {name} must be from 1 to {most}, got {value}")
-    return int(value)
+    return integer_within(call, name, length, 1, MAX_CACHE_LENGTH)

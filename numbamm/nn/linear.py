@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..ops.arguments import float_dtype
+from ..device.choice import on_host
+from ..ops.arguments import as_indices, flag, float_dtype
 from ..ops.array import QuantizedArray
-from ..ops.operands import on_host
+from ..ops.gather import check_routes
 from ..ops.quantize import quantize
-from ..ops.routing import Routes, as_indices, check_routes
 from .delta import add_delta
 from .stats import InputStats
 from .weights import (
@@ -38,10 +38,8 @@ class _Layer:
             raise ValueError(
                 f"{call}: weight must have shape (N, K) or (E, N, K), got {weight.shape}"
             )
-        if not isinstance(exact, bool | np.bool_):
-            raise TypeError(f"{call}: exact must be True or False, got {type(exact).__name__}")
         self._weight: Weight = weight
-        self._exact = bool(exact)
+        self._exact = flag(call, "exact", exact)
 
     @property
     def weight(self) -> Weight:
@@ -96,11 +94,13 @@ class _Layer:
             raise ValueError(f"{call}: the weight must have shape (E, N, K), got {weight.shape}")
 
         x = as_floats(call, "x", x)
-        chosen, _ = check_routes(call, x.shape, on_host(indices), weight.shape)
-        result = project_experts(call, x, chosen, weight, bias, self._exact)
+        chosen = check_routes(call, x.shape, indices, weight.shape)
+        result = project_experts(x, chosen, weight, bias, self._exact)
         if (stats := self._stats) is not None:
-            for index, _, rows in Routes(call, on_host(x), chosen, weight.shape):
-                stats.add(rows, index)
+            rows = on_host(x) if x.ndim > chosen.ndim else on_host(x)[..., None, :]
+            rows = np.broadcast_to(rows, (*chosen.shape, x.shape[-1]))
+            for expert in np.unique(chosen).tolist():
+                stats.add(rows[chosen == expert], expert)
         return result
 
     def embedding(self, ids: ArrayLike, dtype: DTypeLike = np.float32) -> NDArray[Any]:

@@ -4,9 +4,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+from ..device.choice import on_host
 from ..ops.arguments import real_number
 from ..ops.matmul import matmul
-from ..ops.operands import on_host
 from .linear import Linear, QMatMul
 from .protocols import QuantMethod, SupportsDelta, check_layer
 from .weights import as_floats, dense_product, rounded_sum, working_dtype

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..gpu.device import is_device_array
+from ..device.choice import is_device_array
 from ..ops.arguments import as_array, real_number
 from ..ops.matmul import matmul
 from .linear import QMatMul

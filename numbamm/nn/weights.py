@@ -9,17 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..gpu.device import is_device_array
-from ..ops import gpu_linear
-from ..ops.arguments import native
+from ..device.choice import CPU, device_for, gpu_of, on_host
+from ..ops import gather, qmatmul
+from ..ops.arguments import float_operand, native, operand, real_operand
 from ..ops.array import QuantizedArray, dequantize
-from ..ops.gather import expert_of, gather_qmatmul
 from ..ops.matmul import matmul
-from ..ops.operands import find_context, float_operand, on_host, real_operand
-from ..ops.placement import context_for, device_of, export
-from ..ops.qmatmul import qmatmul
-from ..ops.routing import Routes
 
+_CALL = "Linear"
 Array: TypeAlias = NDArray[Any]
 Weight: TypeAlias = Array | QuantizedArray
 
@@ -44,7 +40,11 @@ def to_floats(weight: Weight, dtype: np.dtype[Any]) -> Array:
     """A new array."""
     if isinstance(weight, QuantizedArray):
         return dequantize(weight, dtype)
-    return gpu_linear.converted(weight, dtype) if is_device_array(weight) else weight.astype(dtype)
+    with _device_holding(weight) as device:
+        source = operand(_CALL, "weight", weight)
+        device.fill(out := device.empty(source.shape, dtype), source)
+        floats: Array = device.deliver(out, source)
+        return floats
 
 
 def host_floats(weight: Weight, dtype: np.dtype[Any]) -> Array:
@@ -54,64 +54,67 @@ def host_floats(weight: Weight, dtype: np.dtype[Any]) -> Array:
 
 
 def rows_of(weight: Weight, rows: NDArray[np.intp], dtype: np.dtype[Any]) -> Array:
-    if is_device_array(weight):
-        return gpu_linear.rows_of(weight, rows, dtype)
-    return to_floats(weight[rows], dtype)
+    if isinstance(weight, np.ndarray | QuantizedArray):
+        return to_floats(weight[rows], dtype)
+    with _device_holding(weight) as device:
+        table = device.put(operand(_CALL, "weight", weight), weight.dtype)
+        out = device.empty((*rows.shape, table.shape[1]), dtype)
+        if out.size:
+            device.take(table, rows.size, dtype)(device.put(rows.ravel(), np.int64), out)
+        return device.deliver(out, table)
 
 
 def beside(old: Weight, new: Weight) -> Weight:
     """New weights from the host, on the device that holds the old ones."""
-    if device_of(old) is None or not (context := context_for("Linear", old)):
-        return new
-    with context:
+    with _device_holding(old) as device:
         if isinstance(new, QuantizedArray):
-            return new._to_device(context)
-        moved: Array = export(context, context.tensor(new))
+            return new._to(device)
+        buffer = device.put(new, new.dtype)
+        moved: Array = device.deliver(buffer, buffer)
         return moved
 
 
 def project(x: Array, weight: Weight, bias: Array | None, exact: bool) -> Array:
     """`x @ weight.T + bias`, rounded to x's dtype at the end."""
     if isinstance(weight, QuantizedArray):
-        return qmatmul(x, weight, bias=bias, exact=exact)
-    if find_context("forward", x, weight, bias):
-        return gpu_linear.project(x, weight, bias, native(x.dtype), exact=exact)
-    if bias is None and x.dtype == weight.dtype:
-        return dense_product(x, weight)
-    return rounded_sum(dense_product(x, weight, working_dtype(x, weight)), bias, x.dtype)
+        return qmatmul.qmatmul(x, weight, bias=bias, exact=exact)
+    device = device_for("forward", x, weight, bias)
+    return qmatmul.project(device, *_operands(x, weight, bias), exact=exact)
 
 
 def project_experts(
-    call: str, x: Array, indices: NDArray[np.intp], weight: Weight, bias: Array | None, exact: bool
+    x: Array, indices: NDArray[np.intp], weight: Weight, bias: Array | None, exact: bool
 ) -> Array:
-    if isinstance(weight, QuantizedArray) and find_context(call, x, bias, resident=weight):
-        return gather_qmatmul(x, weight, indices, bias=bias, exact=exact)
-    if is_device_array(x):
-        return gpu_linear.project_experts(x, indices, weight, bias, exact)
-
-    def multiply(index: int, rows: Array) -> Array:
-        expert = expert_of(weight, index) if isinstance(weight, QuantizedArray) else weight[index]
-        return project(rows, expert, None if bias is None else bias[index], exact)
-
-    return Routes(call, x, indices, weight.shape).apply(multiply)
+    device = device_for("gather_forward", x, weight, bias)
+    rows, offsets = _operands(x, bias)
+    stack = (
+        weight._matrix if isinstance(weight, QuantizedArray) else operand(_CALL, "weight", weight)
+    )
+    return gather.project_experts(device, rows, indices, stack, weight.shape, offsets, exact=exact)
 
 
-def dense_product(
-    x: Array, weight: Array, dtype: np.dtype[Any] | None = None, scale: float | None = None
-) -> Array:
-    if is_device_array(x):
-        return gpu_linear.project(x, weight, None, dtype or x.dtype, scale)
+def dense_product(x: Any, weight: Array, dtype: np.dtype[Any], scale: float | None = None) -> Array:
     # One matrix of rows reads the weights once, where a stack would read them for each item.
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    with _device_holding(x) as device:
+        rows = device.contiguous(operand(_CALL, "x", x), x.dtype)
+    rows = rows.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
     product: Array = matmul(rows, weight.T, dtype=dtype, scale=scale)
     return product.reshape(*x.shape[:-1], len(weight))
 
 
 def rounded_sum(total: Array, addend: Array | None, dtype: np.dtype[Any]) -> Array:
     """Add to `total` in place, then round. As in the kernels, overflow is a quiet infinity."""
-    if is_device_array(total):
-        return gpu_linear.converted(total, dtype, addend)
-    with np.errstate(all="ignore"):
-        if addend is not None:
-            total += on_host(addend)
-        return total.astype(native(dtype), copy=False)
+    with _device_holding(total) as device:
+        sums, more = _operands(total, on_host(addend) if device is CPU else addend)
+        if more is not None:
+            device.fill(sums, more, add=True)
+        rounded: Array = device.deliver(device.put(sums, native(dtype)), sums)
+        return rounded
+
+
+def _device_holding(array: Weight) -> Any:
+    return CPU if gpu_of(array) is None else device_for(_CALL, array)
+
+
+def _operands(*arrays: Any) -> list[Any]:
+    return [None if array is None else operand(_CALL, "an array", array) for array in arrays]

@@ -1,17 +1,21 @@
 """Checks that the operations share. A message names the call, what it got and what is allowed."""
 
+import math
 import numbers
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from ..gpu.device import is_device_array
+from ..device.choice import as_buffer, is_device_array
 from .dlpack import from_dlpack
+
+Array: TypeAlias = Any  # a NumPy array, or a buffer on a GPU
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_DTYPES = frozenset(map(np.dtype, (np.float16, BFLOAT16, np.float32, np.float64)))
+GPU_DTYPES = FLOAT_DTYPES | {*map(np.dtype, "?bBhHiIqQ")}
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
@@ -44,19 +48,59 @@ def as_array(call: str, name: str, value: Any) -> NDArray[Any]:
         raise ValueError(f"{call}: {name} is not an array: {error}") from None
 
 
-def as_float_array(call: str, name: str, value: Any) -> NDArray[Any]:
-    """An array of one of the four float dtypes, in either byte order."""
-    array = as_array(call, name, value)
+def operand(call: str, name: str, value: Any) -> Array:
+    """An array where it lies: `as_array`, or else a buffer on a GPU."""
+    if type(value) is np.ndarray:
+        return value
+    if (buffer := as_buffer(value)) is None:
+        return as_array(call, name, value)
+    if any(offset % buffer.dtype.itemsize for offset in (buffer.address, *buffer.strides)):
+        raise ValueError(f"{call}: {name} is not aligned to its {buffer.dtype} elements; copy it")
+    return buffer
+
+
+def float_operand(call: str, name: str, value: Any) -> Array:
+    """An operand of one of the four float dtypes, in either byte order."""
+    array = operand(call, name, value)
     if array.dtype not in FLOAT_DTYPES and native(array.dtype) not in FLOAT_DTYPES:
         raise TypeError(f"{call}: {name} must be {_FLOAT_NAMES}, got {array.dtype}")
     return array
 
 
-def as_real_array(call: str, name: str, value: Any) -> NDArray[Any]:
-    array = as_array(call, name, value)
+def real_operand(call: str, name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+    array = operand(call, name, value)
     if array.dtype.kind not in "fiu" and array.dtype != BFLOAT16:
         raise TypeError(f"{call}: {name} must hold real numbers, got {array.dtype}")
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{call}: {name} must have shape {shape}, got {array.shape}")
     return array
+
+
+def as_float_array(call: str, name: str, value: Any) -> NDArray[Any]:
+    array: NDArray[Any] = float_operand(call, name, as_array(call, name, value))
+    return array
+
+
+def as_real_array(call: str, name: str, value: Any) -> NDArray[Any]:
+    array: NDArray[Any] = real_operand(call, name, as_array(call, name, value))
+    return array
+
+
+def as_indices(call: str, name: str, value: ArrayLike, count: int) -> NDArray[np.intp]:
+    """Integers below `count`. A negative one usually marks padding, so it must not wrap around."""
+    indices = as_array(call, name, value)
+    if indices.size:  # an empty list has no dtype of its own
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"{call}: {name} must hold integers, got {indices.dtype}")
+        outside = (indices < 0) | (indices >= count)
+        if np.count_nonzero(outside):
+            place = np.unravel_index(outside.argmax(), indices.shape)
+            where = f"[{', '.join(map(str, place))}]" if place else ""
+            raise ValueError(
+                f"{call}: {name}{where} is {indices[place]}, but must be at least 0"
+                f" and less than {count}"
+            )
+    return indices.astype(np.intp, copy=False)
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -92,12 +136,43 @@ def integer(call: str, name: str, value: Any) -> int:
     return int(value)
 
 
-def check_out(call: str, out: Any, shape: tuple[int, ...]) -> None:
-    if not isinstance(out, np.ndarray):
+def integer_within(call: str, name: str, value: Any, least: int, most: float = math.inf) -> int:
+    number = value if type(value) is int else integer(call, name, value)
+    if not least <= number <= most:
+        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{call}: {name} must be {allowed}, got {number}")
+    return number
+
+
+def number_within(call: str, name: str, value: Any, least: float, most: float = math.inf) -> float:
+    """It is finite."""
+    number = real_number(call, name, value)
+    if not least <= number <= most or number == math.inf:
+        allowed = "finite and at least {:g}" if most == math.inf else "from {:g} to {:g}"
+        raise ValueError(f"{call}: {name} must be {allowed.format(least, most)}, got {number}")
+    return number
+
+
+def flag(call: str, name: str, value: Any) -> bool:
+    if type(value) is not bool and type(value) is not np.bool_:
+        raise TypeError(f"{call}: {name} must be True or False, got {type(value).__name__}")
+    return bool(value)
+
+
+def check_type(call: str, name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{call}: {name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def output(call: str, out: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """An operand that can be written to."""
+    if isinstance(out, np.ndarray):
+        if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
+            raise TypeError(f"{call}: out is a masked array, whose mask would hide the result")
+        if not out.flags.writeable:
+            raise ValueError(f"{call}: out is read-only")
+    elif as_buffer(out) is None:
         raise TypeError(f"{call}: out must be a NumPy array, got {type(out).__name__}")
-    if type(out) is not np.ndarray and isinstance(out, np.ma.MaskedArray):
-        raise TypeError(f"{call}: out is a masked array, whose mask would hide the result")
-    if out.shape != shape:
+    if shape is not None and out.shape != shape:
         raise ValueError(f"{call}: out must have shape {shape}, got {out.shape}")
-    if not out.flags.writeable:
-        raise ValueError(f"{call}: out is read-only")
+    return operand(call, "out", out)

@@ -8,20 +8,16 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..cpu.dequantize import decode_panels
+from ..device.choice import device_for, on_host
+from ..device.protocol import Device
 from ..formats.layout import Layout
-from ..formats.panels import PANEL_ROWS, PanelRows
+from ..formats.matrix import Quantized
 from ..formats.storage import Storage
 from ..formats.table import find_layout
-from ..gpu.context import Context
-from ..gpu.quantized.storage import DeviceStorage
-from . import gpu_quantized
-from .arguments import as_array, float_dtype, integer
+from .arguments import as_array, check_type, float_dtype, integer
 from .indexing import select_rows
-from .operands import find_context, on_host
 
 _USE_TRANSPOSE = "a QuantizedArray has shape (N, K): write x @ q.T, or qmatmul(x, q)"
-_REORDERED_AT_ONCE = 1 << 16
 
 
 class QuantizedArray:
@@ -47,30 +43,29 @@ class QuantizedArray:
         "_device_id",
         "_first_row",
         "_last_product",
-        "_packed",
+        "_matrix",
         "_shape",
         "_storage",
     )
     __array_ufunc__ = None  # or NumPy would dequantize the whole array for `x @ q`
     _is_quantized = True
-    _storage: Storage | DeviceStorage
+    _storage: Any  # a `Storage`, or a GPU's own kind
     _device_id: int | None
     _first_row: int
     _shape: tuple[int, ...]
-    _packed: PanelRows | None
+    _matrix: Quantized  # all of its rows, as devices take them
     _last_product: tuple[object, Callable[[Any], NDArray[Any]]] | None  # `qmatmul` keeps it
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a QuantizedArray with quantize, load or QuantizedArray.from_blocks")
 
     @classmethod
-    def _over(
-        cls, storage: Storage | DeviceStorage, shape: tuple[int, ...], first_row: int = 0
-    ) -> "QuantizedArray":
+    def _over(cls, storage: Any, shape: tuple[int, ...], first_row: int = 0) -> "QuantizedArray":
         array = object.__new__(cls)
         array._storage, array._shape, array._first_row = storage, shape, first_row
-        array._packed = array._last_product = None
-        array._device_id = None if isinstance(storage, Storage) else storage.context.device.id
+        array._matrix = Quantized(storage, first_row, math.prod(shape[:-1]), shape[-1])
+        array._last_product = None
+        array._device_id = None if isinstance(storage, Storage) else storage.device_id
         return array
 
     @classmethod
@@ -206,6 +201,11 @@ class QuantizedArray:
 
     __rmatmul__ = __matmul__
 
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("a QuantizedArray can't be compared; compare dequantize(q), or use `is`")
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Lasting names and documented bytes only, so that pickles outlive any change inside.
         if self._storage.layout.ggml_type is None:
@@ -227,27 +227,14 @@ class QuantizedArray:
 
     @property
     def _rows(self) -> int:
-        return math.prod(self._shape[:-1])
+        return self._matrix.rows
 
-    def _to_device(self, context: Context) -> "QuantizedArray":
-        if isinstance(self._storage, DeviceStorage):
+    def _to(self, device: Device) -> "QuantizedArray":
+        if self._device_id is not None or device.id is None:
             return self
-        storage = DeviceStorage.upload(context, self._storage, self._first_row, self._rows)
-        return self._over(storage, self._shape, self._first_row % PANEL_ROWS)
-
-    def _panel_rows(self) -> PanelRows:
-        """This array as the kernels read it, repacked if this is its first use.
-
-        Its columns are in the order of `_storage.order`, if there is one.
-        """
-        if self._packed is None:
-            if isinstance(self._storage, DeviceStorage):
-                raise TypeError(f"{self!r} is on a GPU, where the CPU's kernels can't read it")
-            panels = self._storage.panels(self._first_row, self._rows)
-            skipped = self._first_row % PANEL_ROWS
-            layout, columns = self._storage.layout, self._shape[-1]
-            self._packed = PanelRows(layout, panels, skipped, self._rows, columns)
-        return self._packed
+        with device:
+            storage, first_row, _, _ = device.matrix(self._matrix)
+        return self._over(storage, self._shape, first_row)
 
 
 class Transposed:
@@ -255,6 +242,7 @@ class Transposed:
 
     __slots__ = ("T",)
     __array_ufunc__ = None
+    __eq__, __hash__ = QuantizedArray.__eq__, object.__hash__
     _is_quantized = True
 
     def __init__(self, array: QuantizedArray) -> None:
@@ -296,26 +284,14 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike = np.float32) -> NDArray[Any]
     >>> nmm.dequantize(nmm.quantize([[-8.0, 0.0, 3.0]], "q4_0"))
     array([[-8.,  0.,  3.]], dtype=float32)
     """
-    if not isinstance(q, QuantizedArray):
-        raise TypeError(f"dequantize: q must be a QuantizedArray, got {type(q).__name__}")
+    check_type("dequantize", "q", q, QuantizedArray)
     chosen = float_dtype("dequantize", dtype)
-    if context := find_context("dequantize", resident=q):
-        floats: NDArray[Any] = gpu_quantized.dequantize(context, q, chosen)
+    with device_for("dequantize", resident=q) as device:
+        out = np.empty(q.shape, chosen) if q._device_id is None else device.empty(q.shape, chosen)
+        if out.size:
+            device.dequantize(q._matrix, chosen)(out)
+        floats: NDArray[Any] = device.deliver(out, out)
         return floats
-    out = np.empty(q.shape, chosen)
-    if out.size:
-        decode_panels(q._panel_rows(), out)
-        if q._storage.order is not None:
-            _restore_columns(out.reshape(-1, q.shape[-1]), q._storage.order)
-    return out
-
-
-def _restore_columns(matrix: NDArray[Any], order: NDArray[np.intp]) -> None:
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    step = -(-_REORDERED_AT_ONCE // len(order))
-    for top in range(0, len(matrix), step):
-        matrix[top : top + step] = matrix[top : top + step].take(places, axis=1, mode="wrap")
 
 
 def _require_gguf(call: str, layout: Layout) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from .._version import __version__
 from ..codegen import cache
-from ..cpu.simd import isa
-from ..cpu.target import CPU_NAME
+from ..device.host import CPU_NAME, isa
 from .gpu import describe_gpus
 from .threads import get_num_threads
 

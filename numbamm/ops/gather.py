@@ -5,15 +5,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..gpu.context import Context
-from ..gpu.quantized.product import Routing
-from . import gpu_quantized
-from .arguments import native, real_number
+from ..device.choice import device_for, on_host
+from ..device.protocol import Device, Matrix
+from .arguments import (
+    Array,
+    as_indices,
+    check_type,
+    flag,
+    float_operand,
+    native,
+    real_number,
+    real_operand,
+)
 from .array import QuantizedArray
-from .operands import find_context, float_operand, on_host, real_operand
-from .placement import Array
-from .qmatmul import checked_out, qmatmul
-from .routing import Routes, check_routes
+from .qmatmul import run_product
 
 _CALL = "gather_qmatmul"
 
@@ -64,55 +69,58 @@ def gather_qmatmul(
     array([[ 32., 128.],
            [ 64.,  32.]], dtype=float32)
     """
-    if not isinstance(q, QuantizedArray):
-        raise TypeError(f"{_CALL}: q must be a QuantizedArray, got {type(q).__name__}")
+    check_type(_CALL, "q", q, QuantizedArray)
     if q.ndim != 3:
         raise ValueError(f"{_CALL}: q must have shape (E, N, K), got {q.shape}")
-    if not isinstance(exact, bool | np.bool_):
-        raise TypeError(f"{_CALL}: exact must be True or False, got {type(exact).__name__}")
+    exact = flag(_CALL, "exact", exact)
     factor = 1.0 if scale is None else real_number(_CALL, "scale", scale)
-    biases: Any = None if bias is None else real_operand(_CALL, "bias", bias)
-    if biases is not None and biases.shape != q.shape[:2]:
-        raise ValueError(f"{_CALL}: bias must have shape {q.shape[:2]}, got {biases.shape}")
-    if context := find_context(_CALL, x, indices, out, bias, resident=q):
-        result: NDArray[Any] = _on_gpu(context, x, q, indices, out, biases, factor, exact)
-        return result if out is None else out
-    routes = Routes(_CALL, x, indices, q.shape)
-
-    def multiply(expert: int, rows: NDArray[Any]) -> NDArray[Any]:
-        offsets = None if biases is None else biases[expert]
-        return qmatmul(rows, expert_of(q, expert), bias=offsets, scale=factor, exact=exact)
-
-    if out is None:
-        return routes.apply(multiply)
-    checked_out(_CALL, out, routes.shape, routes.dtype)
-    inputs = (routes.rows,) if biases is None else (routes.rows, biases)
-    if out.flags.c_contiguous and not any(np.may_share_memory(out, array) for array in inputs):
-        return routes.apply(multiply, out)
-    out[...] = routes.apply(multiply)
-    return out
+    biases = None if bias is None else real_operand(_CALL, "bias", bias, q.shape[:2])
+    device = device_for(_CALL, x, indices, out, bias, resident=q)
+    rows = float_operand(_CALL, "x", x)
+    experts = check_routes(_CALL, rows.shape, indices, q.shape)
+    return project_experts(device, rows, experts, q._matrix, q.shape, biases, out, factor, exact)
 
 
-def _on_gpu(
-    context: Context,
-    x: Any,
-    q: QuantizedArray,
-    indices: Any,
-    out: Any,
+def check_routes(
+    call: str, x: tuple[int, ...], indices: ArrayLike, weights: tuple[int, ...]
+) -> NDArray[np.intp]:
+    """The indices on the host, if they suit these shapes of x and of the weights."""
+    experts, _, columns = weights
+    indices = as_indices(call, "indices", on_host(indices), experts)
+    if not indices.ndim:
+        raise ValueError(f"{call}: indices must have shape (..., S), got a scalar")
+    tokens, slots = indices.shape[:-1], indices.shape[-1]
+    allowed = (*tokens, columns), (*tokens, 1, columns), (*tokens, slots, columns)
+    if x not in allowed:
+        raise ValueError(
+            f"{call}: x must have shape {' or '.join(map(str, dict.fromkeys(allowed)))} for"
+            f" weights of shape {weights} and indices of shape {indices.shape}, got {x}"
+        )
+    return indices.copy()  # kernels trust it, so no other thread may change it
+
+
+def project_experts(
+    device: Device,
+    x: Array,
+    indices: NDArray[np.intp],
+    stack: Matrix,
+    shape: tuple[int, ...],
     bias: Array | None,
-    scale: float,
-    exact: bool,
-) -> Any:
-    x = float_operand(_CALL, "x", x)
-    experts, slots_per_row = check_routes(_CALL, x.shape, on_host(indices), q.shape)
-    shape = *experts.shape, q.shape[1]
-    room = None if out is None else checked_out(_CALL, out, shape, native(x.dtype))
-    routing = Routing(experts.ravel(), slots_per_row)
-    result = gpu_quantized.gather_qmatmul(context, x, q, routing, bias, scale, exact)
-    return gpu_quantized.hand_over(context, result.reshape(shape), x, room)
+    out: Any = None,
+    scale: float = 1.0,
+    exact: bool = False,
+) -> NDArray[Any]:
+    """`Device.experts` as an eager call, for quantized or float weights of this shape."""
+    (count, width, columns), dtype = shape, native(x.dtype)
 
+    def multiply(x: Array, result: Array) -> None:
+        offsets = None if bias is None else device.bias(bias, dtype)
+        if not columns:
+            sums = np.zeros((count, width)) if bias is None else device.read(offsets)
+            return device.fill(result, sums[indices] + 0.0 * scale)
+        share, used = indices.size * columns // x.size, np.flatnonzero(np.bincount(indices.ravel()))
+        options = {"scale": scale, "exact": exact, "has_bias": bias is not None, "used": used}
+        plan = device.experts(stack, count, indices.size, share, dtype, **options)  # type: ignore[arg-type]
+        plan(x, device.put(indices.ravel(), np.int64), offsets, result)
 
-def expert_of(q: QuantizedArray, expert: int) -> QuantizedArray:
-    """`q[expert]` for an index known to be in range, without the cost of general indexing."""
-    shape = q.shape[1:]
-    return q._over(q._storage, shape, q._first_row + expert * shape[0])
+    return run_product(_CALL, device, multiply, x, bias, (*indices.shape, width), out)

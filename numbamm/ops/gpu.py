@@ -7,14 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._errors import GpuUnavailableError
-from ..gpu.config import GpuConfig
-from ..gpu.context import Context
-from ..gpu.copying import contiguous
-from ..gpu.device import all_devices
-from ..gpu.pool import MemoryStats
-from ..gpu.tensor import Tensor
-from . import placement
-from .arguments import native
+from ..device import choice
+from ..device.choice import GpuConfig, MemoryStats, all_devices
+from ..device.protocol import Device
+from .arguments import GPU_DTYPES, native, operand
 from .array import QuantizedArray
 
 
@@ -64,40 +60,40 @@ class Gpu:
     def __init__(self, config: GpuConfig | None = None) -> None:
         if not isinstance(config, GpuConfig | None):
             raise TypeError(f"Gpu: config must be a GpuConfig, got {type(config).__name__}")
-        self._context = Context(config or GpuConfig())
+        self._device = choice.open_gpu(config or GpuConfig())
+        self._context = self._device.context
 
     @property
     def config(self) -> GpuConfig:
         return self._context.config
 
     def __enter__(self) -> Self:
-        placement.open_block(self._context)
+        choice.open_block(self._device)
         return self
 
     def __exit__(self, *_error: object) -> None:
-        placement.close_block()
+        choice.close_block()
 
     def asarray(self, a: Any, dtype: DTypeLike | None = None) -> Any:
         """An array as a CuPy array, or a `QuantizedArray` as one that is held on this GPU.
 
         What is there already, in the right dtype, is not copied.
         """
-        with self, self._context as context:
-            placement.context_for("asarray", a)
+        with self:
+            device = choice.device_for("asarray", a)
             if isinstance(a, QuantizedArray):
                 if dtype is not None:
                     raise TypeError("asarray: a QuantizedArray takes no dtype; use dequantize")
-                return a._to_device(context)
-            array = placement.operand("asarray", "a", a)
+                return a._to(device)
+            array = operand("asarray", "a", a)
             wanted = native(array.dtype if dtype is None else np.dtype(dtype))
             for kind in array.dtype, wanted:
-                if native(kind) not in placement.DEVICE_DTYPES:
+                if native(kind) not in GPU_DTYPES:
                     raise TypeError(f"asarray: the GPU takes real numbers and bools, got {kind}")
-            if not isinstance(array, Tensor):
-                return placement.export(context, context.tensor(array.astype(wanted, copy=False)))
-            if array.dtype == wanted:
+            if array.dtype == wanted and not isinstance(array, np.ndarray):
                 return a
-            return placement.export(context, contiguous(context, array, wanted))
+            buffer = device.put(array, wanted)
+            return device.deliver(buffer, buffer)
 
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
         """A function that repeats the kernels of `step`, without the cost of calling them.
@@ -125,6 +121,13 @@ class Gpu:
 
     def __repr__(self) -> str:
         return f"<Gpu {self._context.device}>"
+
+
+def device_of(call: str, gpu: Any) -> Device:
+    """For a model's `gpu` argument."""
+    if not isinstance(gpu, Gpu | None):
+        raise TypeError(f"{call}: gpu must be a Gpu or None, got {type(gpu).__name__}")
+    return choice.CPU if gpu is None else gpu._device
 
 
 def describe_gpus() -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .operands import on_host
+from ..device.choice import on_host
 
 
 def select_rows(shape: tuple[int, ...], key: Any) -> NDArray[np.intp]:

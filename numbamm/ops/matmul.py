@@ -1,35 +1,26 @@
 """The dense matrix product: NumPy's rules for shapes and dtypes, then a cached plan."""
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..cpu import dense, pool
-from ..cpu.plan import Plan
-from . import gpu_linear, placement
-from .arguments import BFLOAT16, FLOAT_DTYPES, as_array, check_out, native, real_number
+from ..device.choice import CPU, blocks, can_fill, device_for
+from ..device.host import has_dense_kernel, thread_count
+from ..device.protocol import Device, Plan, Strided
+from .arguments import BFLOAT16, FLOAT_DTYPES, GPU_DTYPES, native, operand, output, real_number
 from .array import QuantizedArray, Transposed
-from .gpu_matmul import matmul_on_gpu
-from .matmul_rules import (
-    ArrayLayout,
-    batch_shape,
-    check_cast,
-    may_overlap_itself,
-    product_dtype,
-    refuse_scale,
-)
+from .matmul_rules import batch_shape, check_cast, may_overlap_itself, product_dtype, refuse_scale
 from .qmatmul import qmatmul
 
 _DType: TypeAlias = np.dtype[Any]
 
 
-class _Plan(NamedTuple):
+class Product(NamedTuple):
     shape: tuple[int, ...]
     dtype: _DType
-    takes_scale: bool
-    product: Plan | None  # None if it is empty or NumPy's, or if `out` needs a stand-in
+    plan: Plan | None  # None if it is empty or NumPy's, or if `out` needs a stand-in
 
 
 def matmul(
@@ -82,55 +73,59 @@ def matmul(
         dtype = _as_dtype(dtype)
     if scale is not None:
         scale = real_number("matmul", "scale", scale)
-    are_plain = type(a) is type(b) is np.ndarray and (out is None or type(out) is np.ndarray)
-    if placement.blocks or not are_plain:
+    device: Device = CPU
+    first, second, target = a, b, None if out is None else output("matmul", out)
+    if blocks or not type(a) is type(b) is np.ndarray or target is not out:
         if isinstance(b, Transposed):
             return _times_quantized(a, b.T, out, dtype, scale)
         if isinstance(b, QuantizedArray):
             raise TypeError("matmul: a QuantizedArray q has shape (N, K); write matmul(x, q.T)")
-        if context := placement.context_for("matmul", a, b, out):
-            return matmul_on_gpu(context, a, b, out, dtype, scale)
-        a, b = as_array("matmul", "a", a), as_array("matmul", "b", b)
-    if TYPE_CHECKING:
-        assert isinstance(a, np.ndarray)
-        assert isinstance(b, np.ndarray)
+        device = device_for("matmul", a, b, out)
+        first, second = operand("matmul", "a", a), operand("matmul", "b", b)
+    return _multiply(device, first, second, target, out, dtype, scale)
 
-    shape, result_dtype, takes_scale, product = _plan(
-        (a.dtype, a.shape, a.strides),
-        (b.dtype, b.shape, b.strides),
-        (out.dtype, out.shape, out.strides) if isinstance(out, np.ndarray) else None,
-        dtype,
-        1.0 if scale is None else scale,
-        pool.thread_count(),
+
+def _multiply(
+    device: Device, a: Any, b: Any, target: Any, out: Any, dtype: _DType | None, scale: float | None
+) -> Any:
+    """`target` is `out` as an operand."""
+    room = None if target is None else (target.dtype, target.shape, target.strides)
+    # Small products would take longer to plan than to run. A GPU must not be kept alive by that.
+    shape, result_dtype, plan = (_remembered if device is CPU else prepare)(
+        *(device, a.dtype, a.shape, a.strides, b.dtype, b.shape, b.strides),
+        *(room, dtype, scale, thread_count()),
     )
-    if scale is not None and not takes_scale:
-        refuse_scale(result_dtype)
-    if out is None:
+    if device is CPU and target is None:
         result = np.empty(shape, result_dtype)
-        if product is None:
+        if plan is None:
             return _with_numpy(a, b, result_dtype, scale) if result.size else result
-    else:
-        check_out("matmul", out, shape)
-        if product is None or np.may_share_memory(out, a) or np.may_share_memory(out, b):
-            np.copyto(out, matmul(a, b, dtype=dtype, scale=scale), casting="unsafe")
-            return out
-        result = out
-
-    product(a, b, None, result)
-    return result if shape or out is not None else result[()]
+        plan(a, b, result)
+        return result if shape else result[()]
+    with device:
+        if target is None:
+            result = device.empty(shape, result_dtype, beside=a)
+            if plan:
+                plan(a, b, result)
+            return result[()] if isinstance(result, np.ndarray) else device.deliver(result, a)
+        if plan and can_fill(target, a, b):
+            plan(a, b, target)
+        else:
+            product = _multiply(device, a, b, None, None, dtype, scale)
+            device.fill(target, operand("matmul", "the result", product))
+    return out
 
 
 def _times_quantized(
     x: Any, q: QuantizedArray, out: Any, dtype: _DType | None, scale: float | None
 ) -> Any:
-    array = placement.operand("matmul", "a", x)
+    array = operand("matmul", "a", x)
     if dtype is not None:
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"matmul: with q.T, dtype must be a float dtype, got {dtype}")
         check_cast("a", array.dtype, dtype)
-        on_host = isinstance(array, np.ndarray)
-        x = np.asarray(array, dtype) if on_host else gpu_linear.converted(x, dtype)
-    return qmatmul(x, q, out, scale=scale)
+        with device_for("matmul", array) as device:
+            array = device.contiguous(array, dtype)
+    return qmatmul(array, q, out, scale=scale)
 
 
 def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | None) -> Any:
@@ -143,40 +138,56 @@ def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | 
     return result
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    a: ArrayLayout,
-    b: ArrayLayout,
-    out: ArrayLayout | None,
+def prepare(
+    device: Device,
+    a_dtype: _DType,
+    a_shape: tuple[int, ...],
+    a_strides: tuple[int, ...],
+    b_dtype: _DType,
+    b_shape: tuple[int, ...],
+    b_strides: tuple[int, ...],
+    out: Strided | None,
     dtype: _DType | None,
-    scale: float,
-    threads: int,
-) -> _Plan:
-    """All that follows from the layouts. Small products would take longer to plan than to run."""
-    (a_dtype, a_shape, _), (b_dtype, b_shape, _) = a, b
-    result, has_kernel = _arithmetic(a_dtype, b_dtype, dtype)
-    batch = batch_shape(a_shape, b_shape)
+    scale: float | None,
+    _threads: int,
+) -> Product:
+    """The checks, and all that follows from the layouts."""
+    result = product_dtype(a_dtype, b_dtype, dtype)
     rows, columns = a_shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
-    shape = *batch, *rows, *columns
+    shape = *batch_shape(a_shape, b_shape), *rows, *columns
+    if scale is not None and result.kind in "biu":
+        refuse_scale(result)
     if out is None:
         out = result, shape, _contiguous_strides(shape, result.itemsize)
+    elif out[1] != shape:
+        raise ValueError(f"matmul: out must have shape {shape}, got {out[1]}")
+    check_cast("the result", result, out[0])
+    if device is CPU:
+        dtypes = a_dtype, b_dtype, result, out[0]
+        has_kernel = result.kind != "b" and all(map(has_dense_kernel, dtypes))
     else:
-        if out[0] != result:
-            check_cast("the result", result, out[0])
-        has_kernel &= out[1] == shape and dense.is_supported(out[0]) and not may_overlap_itself(out)
-
-    product = None
-    if has_kernel and 0 not in shape:
-        layouts = (
-            _as_matrices(a, has_rows=bool(rows), has_columns=True),
-            _as_matrices(b, has_rows=True, has_columns=bool(columns)),
-            _as_matrices(out, has_rows=bool(rows), has_columns=bool(columns)),
+        has_kernel = out[0] == result
+        for given in a_dtype, b_dtype, result:
+            if native(given) not in GPU_DTYPES:
+                raise TypeError(f"matmul: the GPU multiplies real numbers and bools, got {given}")
+    if not has_kernel or 0 in shape or may_overlap_itself(out):
+        return Product(shape, result, None)
+    matrices = (
+        _as_matrices((a_dtype, a_shape, a_strides), has_rows=bool(rows), has_columns=True),
+        _as_matrices((b_dtype, b_shape, b_strides), has_rows=True, has_columns=bool(columns)),
+        _as_matrices(out, has_rows=bool(rows), has_columns=bool(columns)),
+    )
+    with device:
+        return Product(
+            shape, result, device.matmul(*matrices, result, 1.0 if scale is None else scale)
         )
-        product = dense.plan_matmul(*layouts, result, scale, False, threads)
-    return _Plan(shape, result, result.kind not in "biu", product)
 
 
-def _as_matrices(layout: ArrayLayout, *, has_rows: bool, has_columns: bool) -> ArrayLayout:
+# By type too, since dtypes "l" and "q" are equal but give different scalars.
+_remembered = functools.lru_cache(1024, typed=True)(prepare)
+
+
+def _as_matrices(layout: Strided, *, has_rows: bool, has_columns: bool) -> Strided:
     dtype, shape, strides = layout
     if not has_columns:
         shape, strides = (*shape, 1), (*strides, 0)
@@ -199,10 +210,3 @@ def _as_dtype(dtype: Any) -> _DType:
     except (TypeError, ValueError):
         raise TypeError(f"matmul: dtype must be a NumPy dtype, got {dtype!r}") from None
     return native(chosen)
-
-
-@functools.lru_cache(maxsize=1024)
-def _arithmetic(a: _DType, b: _DType, asked: _DType | None) -> tuple[_DType, bool]:
-    """The result's dtype, and whether kernels compute it."""
-    result = product_dtype(a, b, asked)
-    return result, result.kind != "b" and all(map(dense.is_supported, (a, b, result)))

@@ -4,10 +4,10 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from ..device.protocol import Strided
 from .arguments import BFLOAT16, native
 
 _DType: TypeAlias = np.dtype[Any]
-ArrayLayout: TypeAlias = tuple[_DType, tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
 
 # By type, since ml_dtypes' small floats borrow the kinds and the characters of NumPy's own.
 _ELEMENT_TYPES = {BFLOAT16.type, *(np.dtype(char).type for char in "?bBhHiIlLqQefdgFDGO")}
@@ -58,7 +58,7 @@ def check_cast(name: str, source: _DType, target: _DType) -> None:
         )
 
 
-def may_overlap_itself(layout: ArrayLayout) -> bool:
+def may_overlap_itself(layout: Strided) -> bool:
     dtype, shape, strides = layout
     extent = dtype.itemsize
     for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):

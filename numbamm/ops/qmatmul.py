@@ -1,17 +1,26 @@
 """Multiplying by quantized weights."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.pool import thread_count
-from ..cpu.qmatmul import Product, plan_product
-from . import gpu_quantized
-from .arguments import native, real_number
+from ..device.choice import CPU, blocks, can_fill, device_for
+from ..device.host import thread_count
+from ..device.protocol import Device, Matrix, Plan
+from .arguments import (
+    Array,
+    check_type,
+    flag,
+    float_operand,
+    native,
+    output,
+    real_number,
+    real_operand,
+)
 from .array import QuantizedArray
-from .operands import find_context, float_operand, real_operand
-from .placement import Array, output
 
 
 def qmatmul(
@@ -55,54 +64,95 @@ def qmatmul(
     >>> nmm.qmatmul(np.ones(64, np.float32), q, bias=[0.0, 1.0], scale=0.5)
     array([32., 33.], dtype=float32)
     """
-    if not isinstance(q, QuantizedArray):
-        raise TypeError(f"qmatmul: q must be a QuantizedArray, got {type(q).__name__}")
-    context = find_context("qmatmul", x, out, bias, resident=q)
+    # A model repeats its products, and the checks below take longer than a small one does.
+    is_plain = out is bias is scale is None and exact is False and type(x) is np.ndarray
+    last = q._last_product if is_plain and type(q) is QuantizedArray and not blocks else None
+    if last and last[0] == (x.shape, x.strides, x.dtype, thread_count()):  # type: ignore[union-attr]
+        return last[1](x)
+    check_type("qmatmul", "q", q, QuantizedArray)
+    device = device_for("qmatmul", x, out, bias, resident=q)
     rows = float_operand("qmatmul", "x", x)
-    if len(q._shape) != 2:
-        raise ValueError(f"qmatmul: q must have shape (N, K), got {q.shape}; index it first")
-    width, columns = q._shape
-    if not rows.ndim or rows.shape[-1] != columns:
-        raise ValueError(
-            f"qmatmul: x must have shape (..., {columns}) for q of shape {q.shape},"
-            f" got {rows.shape}"
-        )
-    if exact is not False and not isinstance(exact, bool | np.bool_):
-        raise TypeError(f"qmatmul: exact must be True or False, got {type(exact).__name__}")
+    shape = product_shape(rows.shape, q.shape)
+    exact = flag("qmatmul", "exact", exact)
     factor = 1.0 if scale is None else real_number("qmatmul", "scale", scale)
-    biases = None if bias is None else real_operand("qmatmul", "bias", bias)
-    if biases is not None and biases.shape != (width,):
-        raise ValueError(f"qmatmul: bias must have shape ({width},), got {biases.shape}")
-    shape, dtype = (*rows.shape[:-1], width), native(rows.dtype)
-    room = None if out is None else checked_out("qmatmul", out, shape, dtype)
-    if context:
-        made = gpu_quantized.qmatmul(context, rows, q, room, biases, factor, exact)
-        delivered: NDArray[Any] = gpu_quantized.hand_over(context, made, rows, room)
-        return delivered if out is None else out
+    biases = None if bias is None else real_operand("qmatmul", "bias", bias, shape[-1:])
+    result = project(device, rows, q._matrix, biases, out, factor, exact)
+    if (
+        is_plain
+        and device is CPU
+        and rows.size
+        and result.size
+        and rows is CPU.put(x, result.dtype)
+    ):
+        plan = CPU.linear(q._matrix, result.size // shape[-1], result.dtype)
+        repeat = functools.partial(_repeat, plan, shape, result.dtype)
+        q._last_product = (rows.shape, rows.strides, rows.dtype, thread_count()), repeat
+    return result
 
-    x = np.ascontiguousarray(rows, dtype)
-    result = out if out is not None and _can_fill(out, x) else np.empty(shape, dtype)
-    if not columns:
-        result[...] = 0.0 * factor + (0.0 if bias is None else np.asarray(bias))
-    elif result.size:
-        layout, panels, skipped, _, _ = q._panel_rows()
-        sizes = x.size // columns, skipped, width, columns
-        product = Product(layout, dtype, *sizes, factor, False, thread_count())
-        order = q._storage.order
-        plan = plan_product(product, bool(exact), order is not None).given(panels, order)
-        plan(x, None if biases is None else np.array(biases, np.float64), result)
-    if out is None or out is result:
-        return result
-    out[...] = result
+
+def product_shape(x: tuple[int, ...], q: tuple[int, ...]) -> tuple[int, ...]:
+    if len(q) != 2:
+        raise ValueError(f"qmatmul: q must have shape (N, K), got {q}; index it first")
+    if x[-1:] != q[1:]:
+        raise ValueError(f"qmatmul: x must have shape (..., {q[1]}) for q of shape {q}, got {x}")
+    return *x[:-1], q[0]
+
+
+def project(
+    device: Device,
+    x: Array,
+    matrix: Matrix,
+    bias: Array | None,
+    out: Any = None,
+    scale: float = 1.0,
+    exact: bool = False,
+) -> NDArray[Any]:
+    """`Device.linear` as an eager call, for quantized or float weights that fit x and the bias."""
+    (width, columns), dtype = matrix.shape, native(x.dtype)
+
+    def multiply(x: Array, result: Array) -> None:
+        offsets = None if bias is None else device.bias(bias, dtype)
+        if not columns:
+            device.fill(result, np.array(0.0 * scale))
+            return None if bias is None else device.fill(result, offsets, add=True)
+        options = {"scale": scale, "exact": exact, "has_bias": bias is not None}
+        device.linear(matrix, result.size // width, dtype, **options)(x, offsets, result)  # type: ignore[arg-type]
+
+    return run_product("qmatmul", device, multiply, x, bias, (*x.shape[:-1], width), out)
+
+
+def run_product(
+    call: str,
+    device: Device,
+    multiply: Callable[[Array, Array], None],
+    x: Array,
+    bias: Array | None,
+    shape: tuple[int, ...],
+    out: Any,
+) -> NDArray[Any]:
+    """`multiply(x, result)` on contiguous arrays. The result is `out`, or lies where x does."""
+    dtype = native(x.dtype)
+    target = None if out is None else output(call, out, shape)
+    if target is not None and native(target.dtype) != dtype:
+        raise TypeError(f"{call}: out must have x's dtype, {dtype}, got {target.dtype}")
+    with device:
+        x, result = device.contiguous(x, dtype), target
+        if target is None or not (_is_plain(target) and can_fill(target, x, bias)):
+            result = device.empty(shape, dtype, beside=x)
+        if 0 not in shape:
+            multiply(x, result)
+        if target is None:
+            out = device.deliver(result, x)
+        elif result is not target:
+            device.fill(target, result)
+    return out  # type: ignore[no-any-return]
+
+
+def _is_plain(out: Array) -> bool:
+    is_contiguous = out.flags.c_contiguous if isinstance(out, np.ndarray) else out.is_contiguous
+    return bool(is_contiguous and out.dtype.isnative)
+
+
+def _repeat(plan: Plan, shape: tuple[int, ...], dtype: np.dtype[Any], x: Array) -> NDArray[Any]:
+    plan(x, None, out := np.empty(shape, dtype))
     return out
-
-
-def checked_out(call: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    room = output(call, out, shape)
-    if native(room.dtype) != dtype:
-        raise TypeError(f"{call}: out must have x's dtype, {dtype}, got {room.dtype}")
-    return room
-
-
-def _can_fill(out: NDArray[Any], x: NDArray[Any]) -> bool:
-    return out.flags.c_contiguous and out.dtype.isnative and not np.may_share_memory(out, x)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.quantize.encode import encode_panels, encoder_for
+from ..device.host import encode_panels, encoder_for
 from ..formats.families import FAMILIES, WHOLE_SPANS, variant
 from ..formats.layout import Layout
 from ..formats.panels import empty_panels

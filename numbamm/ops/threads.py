@@ -1,7 +1,7 @@
 """The number of threads that kernels use."""
 
-from ..cpu import pool
-from .arguments import integer
+from ..device import host
+from .arguments import integer_within
 
 
 def get_num_threads() -> int:
@@ -16,7 +16,7 @@ def get_num_threads() -> int:
     >>> nmm.get_num_threads() >= 1
     True
     """
-    return pool.thread_count()
+    return host.thread_count()
 
 
 def set_num_threads(n: int) -> None:
@@ -31,7 +31,4 @@ def set_num_threads(n: int) -> None:
     1
     >>> nmm.set_num_threads(before)
     """
-    count = integer("set_num_threads", "n", n)
-    if not 1 <= count <= pool.MAX_THREADS:
-        raise ValueError(f"set_num_threads: n must be 1 to {pool.MAX_THREADS}, got {count}")
-    pool.set_thread_count(count)
+    host.set_thread_count(integer_within("set_num_threads", "n", n, 1, host.MAX_THREADS))

@@ -1,16 +1,13 @@
 """The k best elements along an axis."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cpu.selection.keys import key_rule
-from ..cpu.selection.rows import from_words, select_rows
-from ..gpu.selection import axes
-from ..gpu.tensor import Tensor
-from . import placement
-from .arguments import FLOAT_DTYPES, integer, native
+from ..device.choice import device_for
+from .arguments import FLOAT_DTYPES, flag, integer, native, operand
 
 _MODES = "largest", "smallest", "magnitude"
 
@@ -32,7 +29,7 @@ def top_k(
     Parameters
     ----------
     a : array_like
-        Real numbers, with any strides.
+        Numbers, with any strides. Complex ones go by their real parts, and then the imaginary.
     k : int
         From 0 to the length of the axis.
     axis : int or None
@@ -56,57 +53,54 @@ def top_k(
     >>> nmm.top_k([0.5, 2.0, -3.0], 2, mode="magnitude", sorted=False)
     (array([ 2., -3.]), array([1, 2]))
     """
-    may_be_gpu = placement.blocks or type(a) is not np.ndarray
-    context = placement.context_for("top_k", a) if may_be_gpu else None
-    array, k = placement.operand("top_k", "a", a), integer("top_k", "k", k)
-    dtype = native(array.dtype)
+    device, array, k = device_for("top_k", a), operand("top_k", "a", a), integer("top_k", "k", k)
+    dtype, sorted = native(array.dtype), flag("top_k", "sorted", sorted)
     has_kernel = dtype.kind in "iub" or dtype in FLOAT_DTYPES
-    has_stand_in = np.can_cast(dtype, np.float32) or dtype == np.longdouble
+    has_stand_in = np.can_cast(dtype, np.clongdouble) or np.can_cast(dtype, np.float32)
     if not (has_kernel or (has_stand_in and isinstance(array, np.ndarray))):
-        raise TypeError(f"top_k: a must hold real numbers, got {array.dtype}")
+        raise TypeError(
+            f"top_k: a must hold real numbers, or complex on the host, got {array.dtype}"
+        )
+    axis = axis if axis is None or type(axis) is int else integer("top_k", "axis", axis)
+    check_selection(array.shape, k, axis, mode)
+    with device:
+        if axis is None:
+            array, axis = device.contiguous(array, array.dtype).reshape(-1), 0
+        is_last = axis in (-1, array.ndim - 1)
+        rows = array if is_last else array.swapaxes(axis, -1)
+        shape = *rows.shape[:-1], k
+        values = device.empty(shape, array.dtype, beside=array)
+        indices = device.empty(shape, np.int64, beside=array)
+        if values.size and has_kernel:
+            device.top_k((rows.dtype, rows.shape, rows.strides), k, mode, sorted)(
+                rows, values, indices
+            )
+        elif values.size:
+            indices = top_k(_ranks(rows, mode), k, mode="smallest", sorted=sorted)[1]
+            values = np.take_along_axis(rows, indices, -1)
+        if not is_last:
+            values, indices = (
+                device.contiguous(x.swapaxes(axis, -1), x.dtype) for x in (values, indices)
+            )
+        return device.deliver(values, array), device.deliver(indices, array)
+
+
+def check_selection(shape: tuple[int, ...], k: int, axis: int | None, mode: Any) -> None:
     if not isinstance(mode, str) or mode not in _MODES:
         error = ValueError if isinstance(mode, str) else TypeError
         raise error(f"top_k: mode must be 'largest', 'smallest' or 'magnitude', got {mode!r}")
-    if not isinstance(sorted, bool | np.bool_):
-        raise TypeError(f"top_k: sorted must be True or False, got {type(sorted).__name__}")
-    if axis is not None:
-        axis = integer("top_k", "axis", axis)
-        if not -array.ndim <= axis < array.ndim:
-            raise np.exceptions.AxisError(axis, array.ndim, "top_k")
-    length = array.size if axis is None else array.shape[axis]
+    if axis is not None and not -len(shape) <= axis < len(shape):
+        raise np.exceptions.AxisError(axis, len(shape), "top_k")
+    length = math.prod(shape) if axis is None else shape[axis]
     if not 0 <= k <= length:
         raise ValueError(f"top_k: k must be 0 to {length}, the axis's length, got {k}")
 
-    if isinstance(array, Tensor):
-        assert context is not None
-        with context:
-            found, places = axes.select_along(context, array, k, axis, mode, sorted)
-            return placement.export(context, found), placement.export(context, places)
-    if axis is None:
-        array, axis = array.reshape(-1), 0
-    rows = array.swapaxes(axis, -1)
-    shape = *rows.shape[:-1], k
-    if k == 0 or rows.size == 0:
-        values, indices = np.empty(shape, array.dtype), np.empty(shape, np.int64)
-    elif has_kernel and context is not None:
-        with context:
-            indices = axes.select_from_host(context, rows, k, mode, sorted)
-        values = np.take_along_axis(rows, indices, -1)
-    elif has_kernel:
-        words, indices = select_rows(rows, k, key_rule(dtype, mode), sorted)
-        values = from_words(words, array.dtype)
-    else:
-        indices = top_k(_stand_in(rows, mode), k, mode=mode, sorted=sorted)[1]
-        values = np.take_along_axis(rows, indices, -1)
-    return (
-        np.ascontiguousarray(values.reshape(shape).swapaxes(axis, -1)),
-        np.ascontiguousarray(indices.reshape(shape).swapaxes(axis, -1), np.intp),
-    )
 
-
-def _stand_in(array: NDArray[Any], mode: str) -> NDArray[Any]:
-    """Floats in the same order as an array whose dtype has no kernel."""
-    if np.can_cast(array.dtype, np.float32):
-        return array.astype(np.float32)
-    ranks = np.unique(np.abs(array) if mode == "magnitude" else array, return_inverse=True)[1]
-    return np.where(np.isnan(array), np.nan, ranks.reshape(array.shape))
+def _ranks(array: NDArray[Any], mode: str) -> NDArray[Any]:
+    """Numbers that are smallest where an array whose dtype has no kernel is best."""
+    is_narrow = np.can_cast(array.dtype, np.float32)
+    keys = array.astype(np.float32) if is_narrow else array
+    keys = np.abs(keys) if mode == "magnitude" else keys
+    keys = keys if mode == "smallest" else -keys
+    # NumPy's own sort puts NaN last, and has its own order for the kinds of complex NaN.
+    return keys if is_narrow else np.argsort(np.argsort(keys, kind="stable"))

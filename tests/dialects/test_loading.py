@@ -46,7 +46,7 @@ def test_any_rows_in_any_steps_before_and_after_repacking(model, monkeypatch, rn
                 np.testing.assert_array_equal(decode(q[key]), whole[name][key])
                 assert q[key].group_size == q.group_size
             assert q[:0].shape == (0, *q.shape[1:])
-            q._panel_rows()
+            q._matrix.panel_rows()
         np.testing.assert_array_equal(decode(pickle.loads(pickle.dumps(q))), whole[name])
 
 
@@ -253,7 +253,7 @@ def test_repacking_is_lazy_and_bounded_and_gives_the_files_pages_back(tmp_path):
     try:
         q = checkpoint["a.weight"]
         assert tracemalloc.get_traced_memory()[1] < size / 8
-        q._panel_rows()
+        q._matrix.panel_rows()
         assert size < tracemalloc.get_traced_memory()[1] < size + 6e6
     finally:
         tracemalloc.stop()

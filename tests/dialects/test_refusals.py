@@ -108,7 +108,7 @@ def use(folder):
     with contextlib.suppress(nmm.FormatError):
         for q in nmm.load(folder).values():
             if isinstance(q, nmm.QuantizedArray):
-                layout, panels, _, rows, columns = q._panel_rows()
+                layout, panels, _, rows, columns = q._matrix.panel_rows()
                 assert panels.shape == (-(-rows // 16), layout.blocks_in(columns))
 
 

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 
 import numbamm as nmm
+from numbamm.device import choice
 from numbamm.gpu import compiler
 from numbamm.gpu.context import Context
 from numbamm.gpu.copying import packed
 from numbamm.gpu.device import adopt
-from numbamm.ops import placement
 
 from . import simulator
 
@@ -58,7 +58,7 @@ def fetched(gpu, array):
 
 def on_cpu():
     """Suspend the open `with Gpu` blocks."""
-    return mock.patch.dict(placement.blocks, clear=True)
+    return mock.patch.dict(choice.blocks, clear=True)
 
 
 @pytest.fixture

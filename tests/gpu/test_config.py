@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numbamm.ops.backend import backend_for
 
 import numbamm as nmm
 from numbamm.gpu import transfers
@@ -13,7 +14,6 @@ from numbamm.gpu.batching import map_rows
 from numbamm.gpu.copying import copy
 from numbamm.gpu.dense import choice, plain_cores
 from numbamm.gpu.device import Device, import_cupy
-from numbamm.ops.backend import backend_for
 
 from .test_dense import assert_product, draw
 

@@ -88,10 +88,14 @@ def test_every_tensor_is_needed_and_has_its_shape_checked(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("encoder.model.1.shortcut.conv.conv.weight", np.ones((6, 6, 1)), "no part of a Mimi"),
+        (
+            "encoder.model.1.shortcut.conv.conv.weight",
+            np.ones((6, 6, 1)),
+            "has no place in the model",
+        ),
         ("encoder.model.0.conv.conv.bias", np.full(6, np.nan), "NaN"),
         ("encoder.model.0.conv.conv.bias", np.ones(6, np.int8), "must hold floats"),
-        ("encoder.model.0.conv.conv.weight", np.ones((6, 1, 0)), "has shape"),
+        ("encoder.model.0.conv.conv.weight", np.ones((6, 1, 0)), "must have shape"),
         ("encoder.model.3.conv.conv.weight", np.ones((12, 6, 3)), "twice its stride"),
         ("encoder.model.3.conv.conv.weight", np.ones((12, 6, 22000), "f2"), "65536 samples"),
     ],

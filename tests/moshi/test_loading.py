@@ -2,7 +2,6 @@ import json
 import logging
 import shutil
 
-import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -11,7 +10,6 @@ from numbamm.io.dialects.settings import Settings
 from numbamm.moshi import MoshiLm, stored
 from numbamm.moshi.architecture import Architecture
 from numbamm.moshi.tokenizer import Tokenizer
-from numbamm.nn.embedding import Embedding
 from tests.moshi.cases import FIXTURES, check_against_kyutai
 from tests.moshi.tokenizers import tokenizer
 
@@ -203,13 +201,6 @@ def test_the_tokenizer_is_needed_only_for_text(tmp_path):
 def test_a_character_may_take_several_tokens():
     pieces = Tokenizer(tokenizer(300, byte_fallback=True))
     assert b"".join(map(pieces.spelling, pieces.encode("où ça"))).decode() == " où ça"
-
-
-@pytest.mark.parametrize("width", [32, 96, 100, 128, 1024])
-def test_an_embedding_gives_the_rows_of_its_table(rng, width):
-    table = nmm.quantize(rng.standard_normal((37, width), np.float32), "q8_0")
-    embedding = Embedding(table)
-    assert_array_equal([embedding[token] for token in range(37)], nmm.dequantize(table))
 
 
 def test_bad_arguments_are_refused_before_any_file_is_read():

@@ -89,7 +89,7 @@ def test_a_narrow_cache_loses_only_its_rounding(dtype, set_threads):
     assert_array_equal(*results)
     expected = reference.attention(q, stored(k, dtype), stored(v, dtype), 100, 0.2)
     assert_allclose(results[0], expected, atol=1e-5)
-    bytes_each = KVCache(4, 128, 4000, dtype).nbytes / (2 * 4 * 128 * 4000)
+    bytes_each = KVCache(4, 128, 8000, dtype).nbytes / (2 * 4 * 128 * 8000)
     assert 1 <= bytes_each / np.dtype(dtype).itemsize < 1.05
 
 
@@ -119,7 +119,7 @@ def test_a_deep_copy_forks_a_cache():
 
 def test_the_longest_window_fits_the_scratch():
     cache, x = KVCache(1, 1, 1 << 18, np.float32), np.ones((1, 3, 1), np.float32)
-    cache._position[0] = 1 << 40
+    cache._position = 1 << 40
     assert_allclose(attention(0 * x, x[:, :1], x[:, :1], cache), x / (1 << 18))
 
 

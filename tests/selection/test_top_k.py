@@ -130,8 +130,9 @@ def test_a_million_values_in_awkward_orders(order):
 @pytest.mark.parametrize("sample", [{"samples": 0}, {"sample_rank": 1}, {"sample_rank": 200}])
 def test_exact_whatever_the_sample_says(order, sample, monkeypatch, set_threads):
     """With no floor, one that is far too high, and one so low that the buffer keeps filling."""
-    plan = rows._plan
-    monkeypatch.setattr(rows, "_plan", lambda *sizes: plan(*sizes)._replace(**sample))
+    plan = rows._divide
+    monkeypatch.setattr("numbamm.cpu.device.plan_top_k", rows.plan_top_k.__wrapped__)
+    monkeypatch.setattr(rows, "_divide", lambda *sizes: plan(*sizes)._replace(**sample))
     set_threads(3)
     check(orders(200_000)[order], [1, 5000])
 

@@ -3,11 +3,11 @@
 A random sample sets a floor, and a vector filter keeps what reaches it. Whenever the buffer fills,
 its top k stay and the floor rises to the last of them. That is exact and takes linear time with
 no sample at all; the sample only spares work. If it set the floor too high, fewer than k are
-left, and the caller runs the pass again without one.
+left, and a retry runs the pass again without one.
 """
 
 import functools
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from numba import njit
@@ -28,12 +28,13 @@ from ..simd import (
     where,
 )
 from ..simd.compaction import Compaction
-from .keys import lane_numbers, lanes_of
-from .sources import Row, Source, row_offset
+from .keys import lane_numbers, lanes_of, word_dtype
+from .sources import Row, row_offset
 from .threshold import SPARE_KEYS, end_of_ties, find_threshold, keep_top
 
 BLOCK = 1024  # elements between checks of the buffer's room
 MAX_SAMPLES = 1 << 13  # in a large array each costs a miss in the cache and the TLB
+_SEED_STEP = 0x1E3779B97F4A7C15  # odd, with bits that look random
 _GROUP = 2  # vectors tested at once
 
 
@@ -89,33 +90,41 @@ def _sample(row: Row, samples: Value, spacing: Value, seed: Value, out: Pointer)
 
 
 @kernel
-def collect(source: Source) -> Task:
-    least, most = int(np.iinfo(source.word).min), int(np.iinfo(source.word).max)
+def begin() -> Task:
+    """Clears `missed`, and takes the seed that all parts of a row must share from a counter."""
+
+    @njit
+    def task(_index: int, _scratch: Bytes, missed: Int64s, seed: Int64s, counter: Int64s) -> None:
+        missed[0], seed[0] = 0, counter[0]
+        counter[0] += _SEED_STEP
+
+    return task
+
+
+@kernel
+def collect(element: np.dtype[Any]) -> Task:
+    """Fills each part's slot with rows of `pitch` keys, words and positions."""
+    word = word_dtype(element)
+    least, most = int(np.iinfo(word).min), int(np.iinfo(word).max)
 
     @tile
     def open_and_sample(
         data: Pointer,
-        residual: Pointer,
-        velocity: Pointer,
         rule: Pointer,
         stride: Value,
-        momentum: Value,
         samples: Value,
         spacing: Value,
         seed: Value,
         out: Pointer,
     ) -> None:
-        row = Row(source, data, residual, velocity, rule, stride, momentum)
+        row = Row(data.cast(element), rule, stride)
         _sample(row, samples, spacing, seed, out)
 
     @tile
     def open_and_filter(
         data: Pointer,
-        residual: Pointer,
-        velocity: Pointer,
         rule: Pointer,
         stride: Value,
-        momentum: Value,
         origin: Value,
         start: Value,
         stop: Value,
@@ -123,22 +132,21 @@ def collect(source: Source) -> Task:
         out: Pointer,
         pitch: Value,
     ) -> Value:
-        row = Row(source, data, residual, velocity, rule, stride, momentum)
+        row = Row(data.cast(element), rule, stride)
         return _filter(row, origin, start, stop, floor, out, pitch)
 
     @njit
     def task(
         index: int,
-        spare: Annotated[Pointer, source.word],
+        spare: Annotated[Pointer, word],
         data: Bytes,
-        residual: Annotated[Pointer, source.total],
-        velocity: Annotated[Pointer, source.total],
         rule: Int64s,
         axes: Int64s,
-        candidates: Annotated[Pointer, source.word],
+        candidates: Annotated[Pointer, word],
         counts: Int64s,
+        missed: Int64s,
+        seed: Int64s,
         stride: int,
-        momentum: float,
         first_row: int,
         length: int,
         k: int,
@@ -146,20 +154,22 @@ def collect(source: Source) -> Task:
         part_length: int,
         capacity: int,
         pitch: int,
+        is_retry: int,
         samples: int,
         sample_rank: int,
-        seed: int,
         slots: int,
         step: int,
     ) -> None:
+        if is_retry and not missed[0]:
+            return
         for slot in range(index * step, min((index + 1) * step, slots)):
             elements = data + row_offset(axes, first_row + slot // parts)
-            row = elements, residual, velocity, rule, stride, momentum
+            row = elements, rule, stride
             # Keys that equal the floor count only before `ties_end`, since ties go to the left.
             floor, ties_end = least, length
             if samples:  # the parts of a row draw the same sample
                 sampled, spacing = spare + 2 * SPARE_KEYS, length // samples
-                open_and_sample(*row, samples, spacing, seed + slot // parts, sampled)
+                open_and_sample(*row, samples, spacing, seed[0] + slot // parts, sampled)
                 counts[slot] = samples
                 floor, ties = find_threshold(sampled, counts + slot, 1, 0, sample_rank, spare)
                 if ties < samples:

@@ -6,7 +6,8 @@ import numpy as np
 from numba import njit
 
 from ..kernel import Task, kernel
-from ..simd import Int64s, Pointer
+from ..simd import Bytes, Int64s, Pointer
+from .keys import word_dtype
 from .threshold import ALL_TIES, count_above, count_equal, end_of_ties, find_threshold, keep_top
 
 # A part's share of its row's result: which candidates, and where they go.
@@ -25,12 +26,15 @@ def share_out(word: np.dtype[Any]) -> Task:
         counts: Int64s,
         shares: Int64s,
         missed: Int64s,
+        is_retry: int,
         k: int,
         parts: int,
         pitch: int,
         rows: int,
         step: int,
     ) -> None:
+        if is_retry and not missed[0]:
+            return
         for row in range(index * step, min((index + 1) * step, rows)):
             first, total = row * parts, 0
             for slot in range(first, first + parts):
@@ -56,6 +60,8 @@ def share_out(word: np.dtype[Any]) -> Task:
 
 @kernel
 def write_shares(word: np.dtype[Any]) -> Task:
+    """Copy each part's share of the top k from its candidates to the result."""
+
     @njit
     def task(
         index: int,
@@ -78,5 +84,23 @@ def write_shares(word: np.dtype[Any]) -> Task:
             for place in range(keep_top(keys, counts[slot], pitch, share[_BAR], ties_end)):
                 words[offset + place] = keys[pitch + place]
                 positions[offset + place] = keys[2 * pitch + place] + origin
+
+    return task
+
+
+@kernel
+def narrow_words(element: np.dtype[Any]) -> Task:
+    """Words back to the elements whose bits they are."""
+
+    @njit
+    def task(
+        _index: int,
+        _scratch: Bytes,
+        words: Annotated[Pointer, word_dtype(element)],
+        out: Annotated[Pointer, element],
+        count: int,
+    ) -> None:
+        for place in range(count):
+            out[place] = words[place]
 
     return task

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..._integers import ceildiv
 from ..kernel import Task, kernel
+from ..pool import thread_count
 from ..simd import (
     Doubles,
     Int64s,
@@ -23,8 +24,8 @@ from ..simd import (
     tile,
 )
 from ..simd.compaction import Compaction
-from .keys import bits_dtype, key_rule, lane_numbers, lanes_of, word_dtype
-from .rows import from_words, select_rows
+from .keys import bits_dtype, lane_numbers, lanes_of, word_dtype
+from .rows import plan_top_k
 from .threshold import SPARE_KEYS, end_of_ties, find_threshold, vectors
 
 LONGEST_SEGMENT = 1 << 16  # its keys must fit a thread's scratch
@@ -57,13 +58,13 @@ def select_segments(
     `firsts[i]` to `firsts[i + 1]`. If there are several, none is over `LONGEST_SEGMENT`.
     """
     count = int(firsts[-1])
-    if starts.size == 2 and flat.size > LONGEST_SEGMENT:
-        rule = key_rule(flat.dtype, "magnitude", nan_first=True)
-        words, indices = select_rows(flat, count, rule, False)
-        return indices.reshape(-1), from_words(words, flat.dtype).reshape(-1)
     indices, values = np.empty(count, np.int64), np.empty(count, flat.dtype)
-    arguments = flat, starts, firsts, indices, values, starts.size - 1
-    _select_segments(bits_dtype(flat.dtype)).run(ceildiv(flat.size, _SPAN), *arguments)
+    if starts.size == 2 and flat.size > LONGEST_SEGMENT:
+        layout = flat.dtype, flat.shape, flat.strides
+        plan_top_k(*layout, count, "magnitude", False, True, thread_count())(flat, values, indices)
+    else:
+        arguments = flat, starts, firsts, indices, values, starts.size - 1
+        _select_segments(bits_dtype(flat.dtype)).run(ceildiv(flat.size, _SPAN), *arguments)
     return indices, values
 
 

@@ -1,8 +1,8 @@
 """Numba's front end alone: from a Python function to LLVM IR.
 
-Calling an `@njit` function would go on to optimise it twice and to make machine code that nothing runs, which
-doubles the time to compile, and aborts on instructions that Numba doesn't know the host to have.
-This is the one file that uses private names of Numba's to compile for the CPU.
+Calling an `@njit` function would go on to optimise it twice and to make machine code that nothing
+runs, which doubles the time to compile, and aborts on instructions that Numba doesn't know the host
+to have. This is the one file that uses private names of Numba's to compile for the CPU.
 """
 
 import functools

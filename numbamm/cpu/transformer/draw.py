@@ -3,33 +3,40 @@
 Between a model's passes the caches are cold, and each NumPy call costs tens of microseconds.
 """
 
+import functools
 from typing import Annotated, TypeAlias
 
 import numpy as np
 from numba import njit
-from numpy.typing import NDArray
 
+from ..._integers import round_up
 from ..kernel import Task, kernel
+from ..plan import WORK, Plan, arguments
 from ..selection.keys import Keys, key_rule, lane_numbers
 from ..selection.threshold import end_of_ties, find_threshold, keep_top
-from ..simd import Floats, Int64s, Pointer, Value, tile
-from .vectors import LANES, exp, spans
+from ..simd import Doubles, Floats, Int64s, Pointer, Value, Var, constant, tile, where
+from .vectors import LANES, exp, largest_lane, spans
 
 _RULE = key_rule(np.dtype(np.float32), "largest")
 _Words: TypeAlias = Annotated[Pointer, np.int32]
 
 
-def draw(
-    logits: NDArray[np.float32], peak: float, k: int, temperature: float, top_p: float, unit: float
-) -> int:
-    """The logits are contiguous, their largest is the finite `peak`, and 1 <= k <= their number.
+@functools.lru_cache(256)
+def plan_sampling(rows: int, vocabulary: int) -> Plan:
+    pitch = round_up(vocabulary + LANES, 16)
+    job = _draw().job(rows, *arguments(3), _RULE, WORK, vocabulary, pitch)
+    return Plan([job], 4 * rows * (3 * pitch + 16))
 
-    `unit` is uniform in [0, 1).
-    """
-    pitch = len(logits) + LANES
-    work = np.empty(3 * pitch + 2, np.int32)
-    _draw().run(1, logits, _RULE, work, len(logits), pitch, k, peak, temperature, top_p, unit)
-    return int(work[0])
+
+@tile
+def _peak(logits: Pointer, count: Value) -> Value:
+    """The largest, or NaN if there is one."""
+    peaks = Var(constant(-np.inf, np.float32, LANES))
+    for i, lanes in spans(count):
+        more = (logits + i).load(lanes).splat(LANES)
+        peaks.value = where((more > peaks.value) | (more != more), more, peaks.value)
+    has_nan = (peaks.value != peaks.value).view(np.intp) != 0
+    return where(has_nan, np.nan, largest_lane(peaks.value))
 
 
 @tile
@@ -76,21 +83,32 @@ def _keep_nucleus(keys: _Words, weights: Floats, count: int, needed: float) -> f
 
 @kernel
 def _draw() -> Task:
+    """A task draws one row's token, with three rows of `pitch` words to list its candidates in."""
+
     @njit
     def task(
-        _index: int,
+        row: int,
         spare: _Words,
         logits: Floats,
+        settings: Doubles,
+        drawn: Int64s,
         rule: Int64s,
         keys: _Words,
         count: int,
         pitch: int,
-        k: int,
-        peak: float,
-        temperature: float,
-        top_p: float,
-        unit: float,
     ) -> None:
+        logits, own, keys = logits + row * count, settings + 4 * row, keys + row * (3 * pitch + 16)
+        temperature, k, top_p, unit = own[0], np.int64(own[1]), own[2], own[3]
+        peak, drawn[row] = np.float64(_peak(logits, count)), 0
+        if not abs(peak) < np.inf:
+            own[3] = np.nan
+            return
+        if not temperature:
+            best = 0
+            while logits[best] != peak:
+                best += 1
+            drawn[row] = best
+            return
         weights, tokens = (keys + pitch).cast(np.float32), keys + 2 * pitch
         _list(logits, rule, count, keys, pitch)
         counts = (keys + 3 * pitch).cast(np.int64)
@@ -104,7 +122,7 @@ def _draw() -> Task:
         left = unit * mass
         for i in range(kept):
             if weights[i] > 0 and left >= 0:
-                keys[0] = tokens[i]
+                drawn[row] = tokens[i]
                 left -= weights[i]
 
     return task

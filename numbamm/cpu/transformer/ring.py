@@ -1,18 +1,21 @@
-"""The ring of keys and values: its layout, and the kernel that writes to it.
+"""Rings of keys and values: their layout, and the kernel that writes to them.
 
-Keys lie in blocks of 16 positions, element by element, so that a vector of scores needs no sum
-across lanes. Values lie row by row, padded to whole vectors.
+A ring is a circle of pages of 64 positions, so it takes memory only as it fills. A page has, for
+each head: the keys in blocks of 16 positions, element by element, so that a vector of scores needs
+no sum across lanes; the values row by row, padded to whole vectors; and for int8, a float32 scale
+for each key and then for each value.
 """
 
-import math
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from numba import njit
-from numpy.typing import DTypeLike, NDArray
 
+from ..._integers import ceildiv, round_up
 from ..kernel import Task, kernel
+from ..memory import aligned_zeros
 from ..simd import (
+    Bytes,
     Floats,
     Int64s,
     Pointer,
@@ -23,43 +26,49 @@ from ..simd import (
     loop,
     maximum,
     nearest_int,
+    pointer_at,
     tile,
+    when,
     where,
 )
+from .rows import normalise_row, rotate_head
 from .vectors import LANES, spans
 
-BLOCK = 16
-MAX_LENGTH = 1 << 18  # a task's scores must fit its scratch
-MAX_HEAD_SIZE = 1 << 12
-_LINE = 64
+BLOCK, PAGE = 16, 64
+ADDRESS, SLOTS, LENGTH, POSITION, RING_WORDS = range(5)  # of a sequence, as kernels are given it
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Zeros that start on a cache line, and take no memory until they are written."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + _LINE, np.uint8)
-    return raw[-raw.ctypes.data % _LINE :][:size].view(dtype).reshape(shape)
-
-
-class Ring:
-    """It has spare slots, so that the last of `tokens` new positions evicts none the first sees."""
-
+class Rings:
     def __init__(
-        self, batch: int, heads: int, head_size: int, length: int, dtype: np.dtype[Any], tokens: int
+        self, count: int, heads: int, head_size: int, length: int, dtype: np.dtype[Any], tokens: int
     ) -> None:
-        self.batch, self.heads, self.head_size, self.length = batch, heads, head_size, length
-        self.dtype = dtype
-        blocks = -(-(length + tokens - 1) // BLOCK)
-        self.slots = blocks * BLOCK
-        self.layout = dtype, batch, heads, head_size, length, self.slots
-        self.arrays = (
-            aligned_zeros((batch, heads, blocks, head_size, BLOCK), dtype),
-            aligned_zeros((batch, heads, self.slots, -(-head_size // LANES) * LANES), dtype),
-            aligned_zeros((batch, heads, 2, self.slots if dtype == np.int8 else 0), np.float32),
-        )
+        self._arguments = count, heads, head_size, length, dtype, tokens
+        pages = ceildiv(length + tokens - 1, PAGE)
+        self._pages = aligned_zeros((count, pages, heads * _head_bytes(head_size, dtype)), np.uint8)
+        self.nbytes = self._pages.nbytes
+        self.table = np.full((count, 3), (0, pages * PAGE, length), np.int64)
+        self.table[:, ADDRESS] = self._pages.ctypes.data + self._pages[0].nbytes * np.arange(count)
+
+    def copy(self, positions: int) -> "Rings":
+        twin, used = Rings(*self._arguments), ceildiv(positions, PAGE)
+        twin._pages[:, :used] = self._pages[:, :used]
+        return twin
 
 
-@tile
+def _head_bytes(size: Any, dtype: np.dtype[Any]) -> Any:
+    return PAGE * ((size + round_up(size, LANES)) * dtype.itemsize + 8 * (dtype == np.int8))
+
+
+def page_of(
+    dtype: np.dtype[Any], ring: Pointer, position: Value, head: Value, heads: Value, size: Value
+) -> tuple[Pointer, Pointer, Pointer]:
+    """In a tile: a head's keys, values and scales in the page that holds a position."""
+    place = position % ring[SLOTS] // PAGE * heads + head
+    keys = pointer_at(ring[ADDRESS] + place * _head_bytes(size, dtype), dtype)
+    values = keys + size * PAGE
+    return keys, values, (values + round_up(size, LANES) * PAGE).cast(np.float32)
+
+
 def _narrow(x: Pointer, out: Pointer, scale: Pointer, size: Value) -> None:
     """One head in the ring's dtype. A head that isn't finite gets a scale that isn't either."""
     if out.dtype == np.int8:
@@ -82,42 +91,79 @@ def _narrow(x: Pointer, out: Pointer, scale: Pointer, size: Value) -> None:
 
 
 @tile
-def _scatter(key: Pointer, out: Pointer, size: Value) -> None:
-    bits = f"u{out.dtype.itemsize}"
-    for i in loop(size):
-        out.cast(bits)[i * BLOCK] = key.cast(bits)[i]
+def _prepare_head(
+    head: Pointer,
+    gain: Pointer,
+    rotation: Pointer,
+    row: Value,
+    eps: Value,
+    pairs: Value,
+    size: Value,
+) -> None:
+    with when(~gain.is_null()):
+        normalise_row(head, gain, None, head, eps, size)
+    with when(~rotation.is_null()):
+        rotate_head(head, rotation + row * 2 * size, head, pairs, size)
 
 
 @kernel
 def append(dtype: np.dtype[Any]) -> Task:
+    """Normalises and rotates the heads of q and k in place, and stores those of k and v.
+
+    A unit of work is one token's KV head and the query heads that share it. Units go token by
+    token within a head, so that threads write to different blocks of keys.
+    """
+
+    @tile
+    def store(
+        key: Pointer,
+        value: Pointer,
+        spare: Pointer,
+        ring: Pointer,
+        position: Value,
+        head: Value,
+        heads: Value,
+        size: Value,
+    ) -> None:
+        keys, values, scales = page_of(dtype, ring, position, head, heads, size)
+        slot, bits = position % PAGE, f"u{dtype.itemsize}"
+        _narrow(key, spare.cast(dtype), scales + slot, size)
+        column = (keys + slot // BLOCK * BLOCK * size + slot % BLOCK).cast(bits)
+        for i in loop(size):
+            column[i * BLOCK] = spare.cast(bits)[i]
+        _narrow(value, values + slot * round_up(size, LANES), scales + PAGE + slot, size)
+
     @njit
     def task(
         index: int,
-        key: Annotated[Pointer, dtype],
-        new_keys: Floats,
-        new_values: Floats,
-        _queries: Floats,
-        _out: Floats,
-        position: Int64s,
-        keys: Annotated[Pointer, dtype],
-        values: Annotated[Pointer, dtype],
-        scales: Floats,
-        width: int,
+        spare: Bytes,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        q_gain: Floats,
+        k_gain: Floats,
+        rotation: Floats,
+        rings: Int64s,
+        eps: float,
+        interleaved: int,
+        q_pitch: int,
+        k_pitch: int,
+        v_pitch: int,
         tokens: int,
         heads: int,
+        group: int,
         size: int,
-        slots: int,
-        all_heads: int,
+        units: int,
         step: int,
     ) -> None:
-        pitch = -(-size // LANES) * LANES
-        for head in range(index * step, min((index + 1) * step, all_heads)):
-            for token in range(tokens):
-                source = (head // heads * tokens + token) * width + head % heads * size
-                slot = (position[0] + token) % slots
-                place, scale = head * slots + slot, scales + 2 * head * slots + slot
-                _narrow(new_keys + source, key, scale, size)
-                _scatter(key, keys + (place - slot % BLOCK) * size + slot % BLOCK, size)
-                _narrow(new_values + source, values + place * pitch, scale + slots, size)
+        for unit in range(index * step, min((index + 1) * step, units)):
+            sequence, head, token = unit // (tokens * heads), unit // tokens % heads, unit % tokens
+            row, ring = sequence * tokens + token, rings + sequence * RING_WORDS
+            key, value = k + row * k_pitch + head * size, v + row * v_pitch + head * size
+            for member in range(group + 1):
+                query = q + row * q_pitch + (head * group + member) * size
+                own, gain = (query, q_gain) if member < group else (key, k_gain)
+                _prepare_head(own, gain, rotation, row, eps, interleaved, size)
+            store(key, value, spare, ring, ring[POSITION] + token, head, heads, size)
 
     return task

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..simd import Value, constant, isa, loop, nearest_int, where
+from ..simd import Value, constant, isa, loop, maximum, nearest_int, where
 
 LANES = isa.vector_bytes // 4
 _LN2_HIGH = 355 / 512  # so few digits that its multiples are exact
@@ -31,3 +31,9 @@ def exp(x: Value) -> Value:
     for degree in reversed(range(7)):
         series = isa.fma(series, rest, constant(1 / math.factorial(degree), np.float32))
     return where(x < _LEAST, 0, series * (power + 127 << 23).view(np.float32))
+
+
+def largest_lane(vector: Value) -> Value:
+    while vector.lanes > 1:
+        vector = maximum(vector[: vector.lanes // 2], vector[vector.lanes // 2 :])
+    return vector[0]

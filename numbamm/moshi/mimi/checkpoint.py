@@ -7,30 +7,33 @@ from pathlib import Path
 
 import numpy as np
 
-from ...cpu.codec.activations import Activation
-from ...cpu.codec.codebooks import codebook
-from ...cpu.codec.product import Matrix
-from ...cpu.transformer.ring import MAX_HEAD_SIZE
-from ...cpu.transformer.rows import Rows
+from ...device.choice import CPU
+from ...device.protocol import MAX_HEAD_SIZE, Activation
 from ...io.checkpoint import Checkpoint
-from ...io.files import quoted, refusal, release_pages
-from ...ops.arguments import FLOAT_DTYPES
+from ...io.entries import entries_of
+from ...io.files import quoted
+from ...io.reader import TensorReader
+from ...nn import decoder
+from ...nn.loader import Loader
+from ...nn.rotation import Rope
 from .config import Config
 from .layouts import LAYOUTS
 from .network import (
+    Codebook,
     Convolution,
     Layer,
     Network,
     Quantizer,
     ResidualBlock,
+    Rows,
     Transformer,
-    TransformerLayer,
     Upsampling,
 )
 
 _MAX_FRAME_SIZE = 1 << 16
 _LEAST_USAGE = 1e-5
-_ANY = 0  # in a wanted shape
+_ANY = None  # in a wanted shape
+_loader = Loader(CPU)
 
 
 def read_network(path: Path, tensors: Checkpoint, config: Config, codebooks: int) -> Network:
@@ -39,12 +42,15 @@ def read_network(path: Path, tensors: Checkpoint, config: Config, codebooks: int
 
 class _Reader:
     def __init__(self, path: Path, tensors: Checkpoint, config: Config) -> None:
-        self._path, self._tensors, self._config = path, tensors, config
+        self._tensors, self._config = TensorReader(path, entries_of(tensors)), config
+        self._read, self._refusal = self._tensors.floats, self._tensors.refusal
         found = [layout for layout in LAYOUTS if f"{layout.downsample}.weight" in tensors]
         if not found:
-            raise refusal(path, "this is not Mimi, in transformers' layout or in Kyutai's")
+            raise self._refusal("this is not Mimi, in transformers' layout or in Kyutai's")
         self._layout = found[0]
-        self._unread = {name for name in tensors if "codebook." not in name}
+        for name in tensors:
+            if "codebook." in name:  # not all of them may be wanted
+                self._tensors.skip(name)
 
     def network(self, codebooks: int) -> Network:
         layout = self._layout
@@ -54,21 +60,20 @@ class _Reader:
         stride = weight.shape[2] // 2
         frame_size = math.prod(strides) * stride
         if frame_size > _MAX_FRAME_SIZE:
-            raise refusal(self._path, f"a frame may have {_MAX_FRAME_SIZE} samples at most")
+            raise self._refusal(f"a frame may have {_MAX_FRAME_SIZE} samples at most")
         encoder: list[Layer] = [
             *convolutions,
             self._transformer("encoder", width, stride),
-            Convolution(_by_taps(weight, None), width, Activation.NONE, stride, edge=True),
+            Convolution(_by_taps(weight, None), width, "none", stride, edge=True),
         ]
         taps = self._read(f"{layout.upsample}.weight", width, 1, 2 * stride)
-        decoder: list[Layer] = [
-            Upsampling(taps.T.reshape(2, stride, width).copy()),
+        decoding: list[Layer] = [
+            Upsampling(taps.reshape(width, 2, stride)[:, ::-1].copy()),
             self._transformer("decoder", width, stride),
             *self._decoder(width, strides[::-1]),
         ]
-        if self._unread:
-            raise refusal(self._path, f"{quoted(min(self._unread))} is no part of a Mimi we know")
-        return Network(encoder, quantizers, decoder, self._config.sample_rate, frame_size)
+        self._tensors.finish()
+        return Network(encoder, quantizers, decoding, self._config.sample_rate, frame_size)
 
     def _encoder(self) -> tuple[list[Layer], list[int], int]:
         """A convolution; then stages of a block, ELU and a stride; then ELU and a convolution."""
@@ -76,7 +81,7 @@ class _Reader:
         def name(index: int) -> str:
             return self._layout.stage.format("encoder", index)
 
-        first = self._convolution(name(0), 1, _ANY, Activation.NONE)
+        first = self._convolution(name(0), 1, _ANY, "none")
         layers: list[Layer] = [first]
         channels, strides = first.channels, []
         stages = self._count(lambda n: f"{name(3 * n + 1)}.block.1.{self._layout.conv}.weight")
@@ -86,7 +91,7 @@ class _Reader:
             strides.append(weight.shape[2] // 2)
             matrix = _by_taps(weight, self._read(f"{conv}.bias", len(weight)))
             layers.append(self._block(name(index), channels))
-            layers.append(Convolution(matrix, len(weight), Activation.ELU, strides[-1]))
+            layers.append(Convolution(matrix, len(weight), "elu", strides[-1]))
             channels = len(weight)
         last = self._convolution(name(3 * stages + 2), channels, _ANY)
         return [*layers, last], strides, last.channels
@@ -95,7 +100,7 @@ class _Reader:
         def name(index: int) -> str:
             return self._layout.stage.format("decoder", index)
 
-        first = self._convolution(name(0), width, _ANY, Activation.NONE)
+        first = self._convolution(name(0), width, _ANY, "none")
         layers: list[Layer] = [first]
         channels = first.channels
         for index, stride in zip(itertools.count(2, 3), strides):
@@ -105,8 +110,8 @@ class _Reader:
             bias = np.tile(self._read(f"{conv}.bias", channels), stride)
             # The earlier row meets the second half of the kernel, and the later row the first.
             halves = weight.reshape(-1, channels, 2, stride)[:, :, ::-1].transpose(3, 1, 2, 0)
-            matrix = Matrix(halves.reshape(stride * channels, -1), bias)
-            layers.append(Convolution(matrix, channels, Activation.ELU))
+            matrix = _loader.projection(halves.reshape(stride * channels, -1), bias)
+            layers.append(Convolution(matrix, channels, "elu"))
             layers.append(self._block(name(index + 1), channels))
         return [*layers, self._convolution(name(3 * len(strides) + 2), channels, 1)]
 
@@ -117,49 +122,51 @@ class _Reader:
         )
 
     def _convolution(
-        self, name: str, inputs: int, outputs: int, activation: Activation = Activation.ELU
+        self, name: str, inputs: int, outputs: int | None, activation: Activation = "elu"
     ) -> Convolution:
         weight = self._read(f"{name}.{self._layout.conv}.weight", outputs, inputs, _ANY)
         bias = self._read(f"{name}.{self._layout.conv}.bias", len(weight))
         return Convolution(_by_taps(weight, bias), len(weight), activation)
 
-    def _strided(self, conv: str, outputs: int, inputs: int) -> Rows:
+    def _strided(self, conv: str, outputs: int | None, inputs: int) -> Rows:
         weight = self._read(f"{conv}.weight", outputs, inputs, _ANY)
         if weight.shape[2] % 2:
-            raise refusal(self._path, f"the kernel of {quoted(conv)} must be twice its stride")
+            raise self._refusal(f"the kernel of {quoted(conv)} must be twice its stride")
         return weight
 
     def _transformer(self, side: str, width: int, per_frame: int) -> Transformer:
         layout, (_, heads, context, base, eps) = self._layout, self._config
         size = width // heads
         if width % (2 * heads) or size > MAX_HEAD_SIZE:
-            raise refusal(
-                self._path, f"a width of {width} can't be cut into {heads} heads for RoPE"
-            )
+            raise self._refusal(f"a width of {width} can't be cut into {heads} heads for RoPE")
         count = self._count(lambda n: f"{layout.layer.format(side, n)}.{layout.mlp[0]}.weight")
-        layers = [self._layer(layout.layer.format(side, n), width) for n in range(count or 1)]
-        return Transformer(layers, heads, size, context, base, layout.interleaved, eps, per_frame)
+        rope, names = Rope.of_base(size, base, layout.interleaved), layout.layer.format
+        layers = [self._layer(names(side, n), width, eps, rope) for n in range(count or 1)]
+        return Transformer(decoder.Decoder(CPU, layers, heads, heads, size), context, per_frame)
 
-    def _layer(self, name: str, width: int) -> TransformerLayer:
+    def _layer(self, name: str, width: int, eps: float, rope: Rope) -> decoder.Layer:
+        """The layer scales are folded into the projections before them."""
+
         def attention(spellings: tuple[tuple[str, ...], ...], rows: int) -> Rows:
             options = [[f"{name}.self_attn.{part}" for part in parts] for parts in spellings]
-            parts = next((parts for parts in options if parts[0] in self._tensors), options[0])
+            parts = next((parts for parts in options if self._tensors.has(parts[0])), options[0])
             return np.concatenate([self._read(part, rows // len(parts), width) for part in parts])
 
-        def norm(kind: str) -> tuple[Rows, Rows]:
+        def norm(kind: str) -> decoder.Norm:
             weight, bias = (self._read(f"{name}.{kind}.{end}", width) for end in ("weight", "bias"))
-            return weight.copy(), bias.copy()
+            return _loader.norm(weight, bias, eps)
 
         layout = self._layout
         scales = [self._read(f"{name}.{kind}.scale", width)[:, None] for kind in layout.scales]
         widen = self._read(f"{name}.{layout.mlp[0]}.weight", _ANY, width)
-        return TransformerLayer(
+        narrow = self._read(f"{name}.{layout.mlp[1]}.weight", width, len(widen)) * scales[1]
+        return decoder.Layer(
             norm(layout.norms[0]),
-            Matrix(attention(layout.qkv, 3 * width)),
-            Matrix(attention(layout.mix, width) * scales[0]),
+            [_loader.projection(attention(layout.qkv, 3 * width))],
+            _loader.projection(attention(layout.mix, width) * scales[0]),
             norm(layout.norms[1]),
-            Matrix(widen),
-            Matrix(self._read(f"{name}.{layout.mlp[1]}.weight", width, len(widen)) * scales[1]),
+            decoder.Mlp([_loader.projection(widen)], _loader.projection(narrow), "gelu", False),
+            rope,
         )
 
     def _quantizers(self, width: int, wanted: int) -> list[Quantizer]:
@@ -173,33 +180,24 @@ class _Reader:
                 total = self._read(sums(index), size, len(narrow))
                 size, book = len(total), f"quantizer.{branch}.{layout.book.format(index)}"
                 usage = np.maximum(self._read(f"{book}.cluster_usage", size), _LEAST_USAGE)
-                books.append(codebook(np.divide(total, usage[:, None])))
-            quantizers.append(Quantizer(Matrix(narrow), books, Matrix(widen[..., 0])))
+                books.append(_codebook(np.divide(total, usage[:, None])))
+            quantizers.append(
+                Quantizer(_loader.projection(narrow), books, _loader.projection(widen[..., 0]))
+            )
             seen += count
         if wanted > seen:
             raise ValueError(f"Mimi.load: codebooks must be 1 to {seen} here, got {wanted}")
         return quantizers
 
     def _count(self, name: Callable[[int], str]) -> int:
-        return next(n for n in itertools.count() if name(n) not in self._tensors)
-
-    def _read(self, name: str, *shape: int) -> Rows:
-        if name not in self._tensors:
-            raise refusal(self._path, f"Mimi's tensor {quoted(name)} is missing")
-        release_pages()  # those of earlier tensors, which are packed by now
-        tensor = self._tensors[name]
-        if not isinstance(tensor, np.ndarray) or tensor.dtype not in FLOAT_DTYPES:
-            raise refusal(self._path, f"{quoted(name)} must hold floats of 16 bits or more")
-        sizes = zip(tensor.shape, shape, strict=True)
-        if tensor.ndim != len(shape) or not all(n and wanted in (n, _ANY) for n, wanted in sizes):
-            expected = ", ".join(str(wanted or "any") for wanted in shape)
-            raise refusal(self._path, f"{quoted(name)} has shape {tensor.shape}, not ({expected})")
-        values: Rows = tensor.astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
-            raise refusal(self._path, f"{quoted(name)} holds NaN or infinity")
-        self._unread.discard(name)
-        return values
+        return next(n for n in itertools.count() if not self._tensors.has(name(n)))
 
 
-def _by_taps(weight: Rows, bias: Rows | None) -> Matrix:
-    return Matrix(weight.transpose(0, 2, 1).reshape(len(weight), -1), bias)
+def _by_taps(weight: Rows, bias: Rows | None) -> decoder.Projection:
+    return _loader.projection(weight.transpose(0, 2, 1).reshape(len(weight), -1), bias)
+
+
+def _codebook(centroids: Rows) -> Codebook:
+    """With this bias, the largest score belongs to the nearest centroid."""
+    bias = -0.5 * np.einsum("ij,ij->i", centroids, centroids, dtype=np.float64)
+    return Codebook(centroids, _loader.projection(centroids, bias))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...cpu.transformer.ring import MAX_LENGTH
+from ...device.protocol import MAX_CACHE_LENGTH
 from ...io.dialects.settings import Settings
 from ...io.files import quoted
 
@@ -84,7 +84,7 @@ def _require(settings: Settings, fixed: Mapping[str, Any]) -> None:
         settings.choice(key, [value], value)
 
 
-def _size(settings: Settings, key: str, default: int, most: int = MAX_LENGTH) -> int:
+def _size(settings: Settings, key: str, default: int, most: int = MAX_CACHE_LENGTH) -> int:
     size = settings.size(key) if key in settings.values else default  # a null window is no window
     if size > most:
         raise settings.refusal(f"{key} may be {most} at most, got {size}")

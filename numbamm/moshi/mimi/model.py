@@ -4,10 +4,9 @@ import os
 
 from numpy.typing import ArrayLike
 
-from ...cpu.transformer.rows import Rows
 from ...ops.arguments import integer
 from .checkpoint import read_network
-from .network import Codes, Network
+from .network import Codes, Network, Rows
 from .source import open_mimi
 from .stream import MimiStream
 

@@ -7,74 +7,84 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...cpu.codec.activations import Activation, activate
-from ...cpu.codec.codebooks import add_centroids, choose
-from ...cpu.codec.product import Matrix, multiply
-from ...cpu.codec.upsample import upsample
-from ...cpu.transformer.ring import Ring
-from ...cpu.transformer.rows import Rows
-from ...ops.cpu_backend import CpuBackend
-from ...ops.rotation import rotation
+from ...device.choice import CPU
+from ...device.protocol import FLOAT32, Activation, Plan, Step
+from ...nn.decoder import Buffers, Cache, Decoder, Pass, Projection
 
+Rows: TypeAlias = NDArray[np.float32]
 Codes: TypeAlias = NDArray[np.int64]  # (codebooks, frames)
 MOST_FRAMES = 16  # in one pass: enough to hide the reading of the weights
-_cpu = CpuBackend()
 
 
 class State:
     """What the layers of one direction remember, and the buffers that they pass signals in."""
 
     def __init__(self) -> None:
-        self.at_start = True
+        self.buffers = Buffers(CPU)
         self._kept: dict[Hashable, Any] = {}
-        self._buffers: dict[str, Rows] = {}
 
     def kept(self, owner: Hashable, make: Callable[[], Any]) -> Any:
         if owner not in self._kept:
             self._kept[owner] = make()
         return self._kept[owner]
 
-    def buffer(self, role: str, rows: int, channels: int) -> Rows:
-        """Layers share a few buffers, which therefore stay in the cache."""
-        if role not in self._buffers or self._buffers[role].size < rows * channels:
-            self._buffers[role] = _cpu.zeros((rows * channels,))
-        return self._buffers[role][: rows * channels].reshape(rows, channels)
+
+class Recipe:
+    """The steps of a pass over some frames, to which each layer adds its own."""
+
+    def __init__(self, state: State, at_start: bool) -> None:
+        self.state, self.buffer, self._at_start = state, state.buffers, at_start
+        self.steps: list[Step] = []
+        self.transformers: list[tuple[Pass, Cache, int]] = []  # with the positions in a frame
+
+    def seek(self, frame: int) -> None:
+        for layers, cache, per_frame in self.transformers:
+            layers.seek([cache], [frame * per_frame])
+
+    def add(self, plan: Plan, *buffers: Any) -> None:
+        self.steps.append(Step(plan, buffers))
+
+    def project(self, projection: Projection, x: Rows, out: Rows, **options: Any) -> Rows:
+        self.steps.append(projection.step(CPU, x, out, **options))
+        return out
+
+    def copy(self, x: Rows, out: Rows, activation: Activation = "none") -> None:
+        self.add(CPU.activate(x.size, activation), x, out)
 
     def window(
         self, owner: Hashable, x: Rows, past: int, activation: Activation, *, edge: bool = False
     ) -> Rows:
         """x, activated, after the `past` rows that came before it: at first zeros, or its edge."""
-        window = self.buffer("window", past + len(x), x.shape[1])
-        activate(x, activation, window[past:])
+        window: Rows = self.buffer("window", past + len(x), x.shape[1])
+        self.copy(x, window[past:], activation)
         if past:
-            history = self.kept(owner, lambda: _cpu.zeros((past, x.shape[1])))
-            if edge and self.at_start:
-                history[:] = window[past]
-            activate(history, Activation.NONE, window[:past])
-            activate(window[-past:], Activation.NONE, history)
+            history = self.state.kept(owner, lambda: CPU.zeros((past, x.shape[1])))
+            for row in history if edge and self._at_start else ():
+                self.copy(window[past], row)
+            self.copy(history, window[:past])
+            self.copy(window[-past:], history)
         return window
 
 
-Layer: TypeAlias = Callable[[Rows, State], Rows]
+Layer: TypeAlias = Callable[[Rows, Recipe], Rows]
 
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
     """A causal convolution. A transposed one is that of two taps, with outputs for several rows."""
 
-    matrix: Matrix  # its columns go tap by tap
+    taps: Projection  # its columns go tap by tap
     channels: int  # of the result
     activation: Activation  # of the input
     stride: int = 1
     edge: bool = False
 
-    def __call__(self, x: Rows, state: State, role: str = "signal", add: bool = False) -> Rows:
-        past = self.matrix.depth // x.shape[1] - self.stride
-        window = state.window(self, x, past, self.activation, edge=self.edge)
-        rows = len(x) // self.stride * (self.matrix.outputs // self.channels)
-        out = state.buffer(role, rows, self.channels)
-        multiply(window, self.matrix, out, hop=self.stride * x.shape[1], add=add)
-        return out
+    def __call__(self, x: Rows, recipe: Recipe, role: str = "signal", add: bool = False) -> Rows:
+        past = self.taps.matrix.shape[1] // x.shape[1] - self.stride
+        window = recipe.window(self, x, past, self.activation, edge=self.edge)
+        rows = len(x) // self.stride * (self.taps.outputs // self.channels)
+        out = recipe.buffer(role, rows, self.channels)
+        return recipe.project(self.taps, window, out, hop=self.stride * x.shape[1], add=add)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,99 +92,70 @@ class ResidualBlock:
     narrow: Convolution
     widen: Convolution
 
-    def __call__(self, x: Rows, state: State) -> Rows:
-        return self.widen(self.narrow(x, state, "branch"), state, add=True)
+    def __call__(self, x: Rows, recipe: Recipe) -> Rows:
+        return self.widen(self.narrow(x, recipe, "branch"), recipe, add=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Upsampling:
-    taps: Rows
+    """A transposed convolution of each channel alone: a stack of tiny matrix products."""
 
-    def __call__(self, x: Rows, state: State) -> Rows:
-        window = state.window(self, x, 1, Activation.NONE)
-        out = state.buffer("signal", len(x) * self.taps.shape[1], x.shape[1])
-        upsample(window, self.taps, out)
+    taps: Rows  # (channels, 2, stride), for the earlier row and then the later
+
+    def __call__(self, x: Rows, recipe: Recipe) -> Rows:
+        (channels, _, stride), window = self.taps.shape, recipe.window(self, x, 1, "none")
+        out: Rows = recipe.buffer("signal", len(x) * stride, channels)
+        pairs = np.lib.stride_tricks.sliding_window_view(window, 2, axis=0).swapaxes(0, 1)
+        arrays = pairs[:, :, None], self.taps[:, None], out.T.reshape(channels, -1, 1, stride)
+        a, b, result = ((array.dtype, array.shape, array.strides) for array in arrays)
+        recipe.add(CPU.matmul(a, b, result, FLOAT32), window, self.taps, out)
         return out
-
-
-class TransformerLayer(NamedTuple):
-    """The layer scales are folded into `mix` and `narrow`."""
-
-    attention_norm: tuple[Rows, Rows]
-    qkv: Matrix
-    mix: Matrix
-    mlp_norm: tuple[Rows, Rows]
-    widen: Matrix
-    narrow: Matrix
 
 
 @dataclass(frozen=True, eq=False)
 class Transformer:
-    layers: list[TransformerLayer]
-    heads: int
-    head_size: int
+    decoder: Decoder
     context: int
-    rope_base: float
-    interleaved: bool
-    eps: float
     per_frame: int  # positions
 
-    def seek(self, state: State, first_frame: int, frames: int) -> None:
-        """Say where the next call is. This is the one thing that a replay can't repeat."""
-        position, turns, _ = state.kept(self, self._new_memory)
-        position[0], count = first_frame * self.per_frame, frames * self.per_frame
-        turns[:count] = rotation(
-            position[0], count, self.head_size, self.rope_base, self.interleaved
-        )
-
-    def __call__(self, x: Rows, state: State) -> Rows:
-        position, turns, rings = state.kept(self, self._new_memory)
-        normed = state.buffer("normed", *x.shape)
-        heard = state.buffer("window", len(x), self.heads * self.head_size)
-        for layer, ring in zip(self.layers, rings, strict=True):
-            qkv = state.buffer("branch", len(x), layer.qkv.outputs)
-            _cpu.norm(x, *layer.attention_norm, self.eps, normed)
-            multiply(normed, layer.qkv, qkv)
-            _cpu.attend(qkv, ring, position, turns, self.interleaved, heard)
-            multiply(heard, layer.mix, x, add=True)
-
-            hidden = state.buffer("branch", len(x), layer.widen.outputs)
-            _cpu.norm(x, *layer.mlp_norm, self.eps, normed)
-            multiply(normed, layer.widen, hidden)
-            activate(hidden, Activation.GELU, hidden)
-            multiply(hidden, layer.narrow, x, add=True)
+    def __call__(self, x: Rows, recipe: Recipe) -> Rows:
+        tokens = MOST_FRAMES * self.per_frame
+        cache = recipe.state.kept(self, lambda: Cache(self.decoder, self.context, FLOAT32, tokens))
+        layers = Pass(self.decoder, x, 1, FLOAT32, self.context, recipe.buffer)
+        recipe.steps += layers.steps
+        recipe.transformers.append((layers, cache, self.per_frame))
         return x
 
-    def _new_memory(self) -> tuple[NDArray[np.int64], Rows, list[Ring]]:
-        tokens = MOST_FRAMES * self.per_frame
-        shape = 1, self.heads, self.head_size, self.context
-        rings = [_cpu.ring(*shape, np.dtype(np.float32), tokens) for _ in self.layers]
-        return np.zeros(1, np.int64), _cpu.zeros((tokens, 2, self.head_size)), rings
+
+class Codebook(NamedTuple):
+    centroids: Rows
+    scores: Projection  # the nearest centroid scores highest
 
 
 class Quantizer(NamedTuple):
     """One branch of the residual quantizer. It uses as many codebooks as it is given codes."""
 
-    narrow: Matrix
-    books: list[Matrix]
-    widen: Matrix
+    narrow: Projection
+    books: list[Codebook]
+    widen: Projection
 
-    def encode(self, x: Rows, state: State, codes: Codes) -> None:
-        rest = state.buffer("window", len(x), self.narrow.outputs)
-        multiply(x, self.narrow, rest)
-        for book, chosen in zip(self.books, codes, strict=False):
-            choose(rest, book, state.buffer("branch", len(x), book.outputs), chosen)
-            add_centroids(book, chosen, -1, rest)
+    def encode(self, x: Rows, recipe: Recipe, codes: Codes) -> None:
+        frames, greedy = len(x), np.zeros((len(x), 4))
+        rest = recipe.project(self.narrow, x, recipe.buffer("window", frames, self.narrow.outputs))
+        for (centroids, scoring), chosen in zip(self.books, codes, strict=False):
+            scores = recipe.project(scoring, rest, recipe.buffer("branch", frames, len(centroids)))
+            recipe.add(CPU.sample(*scores.shape), scores, greedy, chosen)
+            recipe.add(CPU.take(centroids, frames, scale=-1.0, add=True), chosen, rest)
 
-    def decode(self, codes: Codes, state: State, out: Rows, *, add: bool) -> None:
-        total = state.buffer("window", len(out), self.widen.depth)
+    def decode(self, codes: Codes, recipe: Recipe, out: Rows, *, add: bool) -> None:
+        total = recipe.buffer("window", len(out), self.narrow.outputs)
         for place, (book, chosen) in enumerate(zip(self.books, codes, strict=False)):
-            add_centroids(book, chosen, 1, total, fresh=place == 0)
-        multiply(total, self.widen, out, add=add)
+            recipe.add(CPU.take(book.centroids, len(out), add=place > 0), chosen, total)
+        recipe.project(self.widen, total, out, add=add)
 
 
 class Network(NamedTuple):
-    """Both directions only launch kernels once past their start, so a pass can be recorded."""
+    """`encode` and `decode` add the steps of a pass to a recipe."""
 
     encoder: list[Layer]
     quantizers: list[Quantizer]  # semantic, then acoustic
@@ -188,22 +169,22 @@ class Network(NamedTuple):
 
     @property
     def codebook_size(self) -> int:
-        return self.quantizers[0].books[0].outputs
+        return len(self.quantizers[0].books[0].centroids)
 
-    def encode(self, pcm: Rows, state: State, codes: Codes) -> None:
+    def encode(self, pcm: Rows, recipe: Recipe, codes: Codes) -> None:
         x = pcm.reshape(-1, 1)
         for layer in self.encoder:
-            x = layer(x, state)
+            x = layer(x, recipe)
         for quantizer, own in self._shares(codes):
-            quantizer.encode(x, state, own)
+            quantizer.encode(x, recipe, own)
 
-    def decode(self, codes: Codes, state: State, pcm: Rows) -> None:
-        x = state.buffer("signal", codes.shape[1], self.quantizers[0].widen.outputs)
+    def decode(self, codes: Codes, recipe: Recipe, pcm: Rows) -> None:
+        x = recipe.buffer("signal", codes.shape[1], self.quantizers[0].widen.outputs)
         for place, (quantizer, own) in enumerate(self._shares(codes)):
-            quantizer.decode(own, state, x, add=place > 0)
+            quantizer.decode(own, recipe, x, add=place > 0)
         for layer in self.decoder:
-            x = layer(x, state)
-        activate(x, Activation.NONE, pcm)
+            x = layer(x, recipe)
+        recipe.copy(x, pcm)
 
     def _shares(self, codes: Codes) -> list[tuple[Quantizer, Codes]]:
         shares = np.split(codes, [len(self.quantizers[0].books)])

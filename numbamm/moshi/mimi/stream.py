@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...cpu.program import Program
-from ...cpu.transformer.rows import Rows
+from ...device.choice import CPU
+from ...device.host import thread_count
 from ...ops.arguments import as_array, as_float_array
-from .network import MOST_FRAMES, Codes, Layer, Network, State, Transformer
+from .network import MOST_FRAMES, Codes, Network, Recipe, Rows, State
 
 _LOUDEST = 1e6  # far above any audio, and far enough below what would overflow a layer
 
@@ -20,16 +20,14 @@ class _Direction:
 
     def __init__(
         self,
-        run: Callable[[Any, State, Any], None],
-        layers: list[Layer],
+        prepare: Callable[[Any, Recipe, Any], None],
         source: NDArray[Any],
         result: NDArray[Any],
     ) -> None:
-        """`source` and `result` are room for one frame."""
-        self._transformers = [layer for layer in layers if isinstance(layer, Transformer)]
-        self._run, self._source, self._result = run, source, result
+        """`source` and `result` are examples of one frame."""
+        self._prepare, self._source, self._result = prepare, source, result
         self._state, self._frames_done = State(), 0
-        self._one_frame: Program | None = None
+        self._programs: dict[tuple[int, ...], tuple[Any, Recipe, Callable[[], None], Any]] = {}
 
     def convert(self, source: NDArray[Any]) -> NDArray[Any]:
         *outer, result_size = self._result.shape
@@ -43,21 +41,17 @@ class _Direction:
         return result
 
     def _pass(self, source: NDArray[Any], frames: int) -> NDArray[Any]:
-        state = self._state
-        for transformer in self._transformers:
-            transformer.seek(state, self._frames_done, frames)
-        if frames == 1 and not state.at_start:
-            if self._one_frame is None:
-                run, given, result = self._run, self._source, self._result
-                self._one_frame = Program(lambda: run(given, state, result))
-            self._source[...], result = source, self._result
-            self._one_frame()
-        else:
-            result = np.tile(self._result, frames)
-            self._run(np.ascontiguousarray(source, self._source.dtype), state, result)
-        state.at_start = False
+        key = frames, not self._frames_done, thread_count()
+        if key not in self._programs:
+            given, result = np.tile(self._source, frames), np.tile(self._result, frames)
+            self._prepare(given, recipe := Recipe(self._state, not self._frames_done), result)
+            self._programs[key] = given, recipe, CPU.program(recipe.steps), result
+        given, recipe, run, result = self._programs[key]
+        given[...] = source
+        recipe.seek(self._frames_done)
+        run()
         self._frames_done += frames
-        return result
+        return np.asarray(result)
 
 
 class MimiStream:
@@ -93,8 +87,8 @@ class MimiStream:
             return np.zeros(network.frame_size, np.float32), codes
 
         with self._encoding, self._decoding:
-            self._encoder = _Direction(network.encode, network.encoder, *frame())
-            self._decoder = _Direction(network.decode, network.decoder, *frame()[::-1])
+            self._encoder = _Direction(network.encode, *frame())
+            self._decoder = _Direction(network.decode, *frame()[::-1])
             self._waiting = np.zeros(0, np.float32)
 
     def encode_step(self, pcm: ArrayLike) -> Codes:

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..cpu.transformer.draw import draw
-from ..ops.arguments import as_real_array, integer, real_number
-from ..ops.routing import as_indices
+from ..device.choice import CPU
+from ..ops.arguments import as_indices, as_real_array, integer_within, number_within
 
 _CALL = "LogitsProcessor"
 _MOST_TOKENS = 1 << 30
@@ -61,13 +59,14 @@ class LogitsProcessor:
         repetition_context: int = 64,
         pad_bias: float = 0.0,
     ) -> None:
-        self._temperature = _within("temperature", temperature, 0, 1e30)
-        self._top_k = 0 if top_k is None else _count("top_k", top_k)
-        self._top_p = 1.0 if top_p is None else _within("top_p", top_p, 0, 1)
-        self._penalty = _within("repetition_penalty", repetition_penalty, 1e-6, 1e6)
-        self._context = _count("repetition_context", repetition_context)
-        self._pad_bias = _within("pad_bias", pad_bias, -1e4, 1e4)
-        self._random = np.random.default_rng(None if seed is None else _count("seed", seed))
+        self._temperature = number_within(_CALL, "temperature", temperature, 0, 1e30)
+        self._top_k = 0 if top_k is None else integer_within(_CALL, "top_k", top_k, 0)
+        self._top_p = 1.0 if top_p is None else number_within(_CALL, "top_p", top_p, 0, 1)
+        self._penalty = number_within(_CALL, "repetition_penalty", repetition_penalty, 1e-6, 1e6)
+        self._context = integer_within(_CALL, "repetition_context", repetition_context, 0)
+        self._pad_bias = number_within(_CALL, "pad_bias", pad_bias, -1e4, 1e4)
+        seed = None if seed is None else integer_within(_CALL, "seed", seed, 0)
+        self._random = np.random.default_rng(seed)
 
     def sample(
         self, logits: ArrayLike, history: Sequence[int] = (), pad_token: int | None = None
@@ -106,19 +105,12 @@ class LogitsProcessor:
             return best
         if scores.itemsize == 8:
             with np.errstate(over="ignore", under="ignore"):
-                scores, peak = (scores - peak).astype(np.float32), 0.0
-        k, unit = min(self._top_k or len(scores), len(scores)), self._random.random()
-        return draw(np.ascontiguousarray(scores), peak, k, self._temperature, self._top_p, unit)
+                scores = (scores - peak).astype(np.float32)
+        settings, token = np.array(self._settings(len(scores))), np.empty(1, np.int64)
+        CPU.sample(1, len(scores))(np.ascontiguousarray(scores), settings, token)
+        return token.item()
 
-
-def _within(name: str, value: Any, least: float, most: float) -> float:
-    number = real_number(_CALL, name, value)
-    if not least <= number <= most:
-        raise ValueError(f"{_CALL}: {name} must be from {least:g} to {most:g}, got {number}")
-    return number
-
-
-def _count(name: str, value: Any) -> int:
-    if integer(_CALL, name, value) < 0:
-        raise ValueError(f"{_CALL}: {name} must not be negative, got {value}")
-    return int(value)
+    def _settings(self, vocabulary: int) -> tuple[float, float, float, float]:
+        """The next draw's, as `Device.sample` takes them."""
+        k = min(self._top_k or vocabulary, vocabulary)
+        return self._temperature, k, self._top_p, self._random.random()

@@ -1,1 +1,0 @@
-"""What an audio codec needs: products with packed float32 weights, activations and codebooks."""

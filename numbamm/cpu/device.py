@@ -1,0 +1,217 @@
+"""`Device` on the CPU. Buffers are NumPy arrays, and a program is one plan of all its jobs."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..formats.matrix import Quantized
+from . import dense
+from .dequantize import plan_dequantize
+from .experts import Stack, plan_experts, plan_mixing, plan_routing
+from .memory import aligned_zeros
+from .plan import Plan, arguments
+from .pool import thread_count
+from .qmatmul import Product, plan_product
+from .selection.rows import plan_top_k
+from .take import plan_quantized_take, plan_take
+from .transformer.activations import plan_activation, plan_gate
+from .transformer.attention import plan_attention
+from .transformer.draw import plan_sampling
+from .transformer.ring import Rings
+from .transformer.rows import plan_norm, plan_rotation
+
+_FLOAT32 = np.dtype(np.float32)
+_Strided = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]
+
+
+class _Experts:
+    """Matrices, with their table for each way of multiplying that has been asked for."""
+
+    def __init__(self, matrices: dict[int, Any]) -> None:
+        self.matrices = matrices
+        self.stacks: dict[tuple[Any, ...], Stack] = {}
+
+
+class CpuDevice:
+    id: int | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = _FLOAT32) -> NDArray[Any]:
+        return aligned_zeros(shape, dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike, beside: Any = None) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def put(self, array: Any, dtype: DTypeLike) -> Any:
+        if array.dtype == dtype:
+            return array if array.flags.c_contiguous else array.copy()
+        with np.errstate(all="ignore"):
+            return array.astype(dtype, order="C")
+
+    contiguous = put
+
+    def write(self, buffer: NDArray[Any], values: NDArray[Any]) -> None:
+        buffer[...] = values.reshape(buffer.shape)
+
+    def read(self, buffer: NDArray[Any]) -> NDArray[Any]:
+        return buffer.copy()
+
+    def fill(self, out: Any, array: Any, *, add: bool = False) -> None:
+        with np.errstate(all="ignore"):
+            if add:
+                out += array
+            else:
+                np.copyto(out, array, casting="unsafe")
+
+    def deliver(self, array: Any, like: Any) -> Any:
+        return array
+
+    def matrix(self, weight: NDArray[Any] | Quantized) -> Any:
+        return weight if isinstance(weight, Quantized) else dense.pack(weight)
+
+    def stack(self, weights: Any, count: int) -> _Experts:
+        return _Experts({n: self.matrix(_expert(weights, count, n)) for n in range(count)})
+
+    def bias(self, array: Any, dtype: np.dtype[Any] = _FLOAT32) -> NDArray[np.float64]:
+        return np.array(array, np.float64, order="C")
+
+    rings = Rings
+
+    def program(self, steps: Sequence[Any]) -> Plan:
+        jobs = [job for plan, buffers in steps for job in plan.on(*buffers)]
+        return Plan(jobs, max(plan.work_bytes for plan, _ in steps)).with_own_workspace()
+
+    def matmul(
+        self, a: _Strided, b: _Strided, out: _Strided, dtype: np.dtype[Any], scale: float = 1.0
+    ) -> Plan:
+        first, second, result = arguments(3)
+        plan = dense.plan_matmul(a, b, out, dtype, scale, False, thread_count())
+        return Plan(plan.on(first, second, None, result), plan.work_bytes)
+
+    def linear(
+        self,
+        matrix: Any,
+        rows: int,
+        dtype: np.dtype[Any] = _FLOAT32,
+        *,
+        scale: float = 1.0,
+        exact: bool = False,
+        has_bias: bool = False,
+        add: bool = False,
+        hop: int | None = None,
+    ) -> Plan:
+        threads = thread_count()
+        if isinstance(matrix, Quantized):
+            layout, panels, skipped, width, columns = matrix.panel_rows()
+            product = Product(layout, dtype, rows, skipped, width, columns, scale, add, threads)
+            order = matrix.storage.order
+            return plan_product(product, exact, order is not None).given(panels, order)
+        if isinstance(matrix, np.ndarray):
+            weight = matrix.dtype, matrix.shape, matrix.strides
+            return _plan_unpacked(weight, rows, dtype, scale, has_bias, threads).given(matrix)
+        return dense.plan_packed(matrix, rows, hop or matrix.shape[1], add, threads)
+
+    def experts(
+        self,
+        stack: Any,
+        count: int,
+        rows: int,
+        share: int,
+        dtype: np.dtype[Any] = _FLOAT32,
+        *,
+        scale: float = 1.0,
+        exact: bool = False,
+        has_bias: bool = False,
+        used: NDArray[np.intp] | None = None,
+    ) -> Plan:
+        if not isinstance(stack, _Experts):
+            chosen = range(count) if used is None else used.tolist()
+            stack = _Experts({n: _expert(stack, count, n) for n in chosen})
+        if (key := (dtype, scale, exact, has_bias)) not in stack.stacks:
+            options = {"dtype": dtype, "scale": scale, "exact": exact, "has_bias": has_bias}
+            stack.stacks[key] = Stack(
+                stack.matrices, count, functools.partial(self.linear, **options)
+            )
+        most = rows // share if used is None else rows + 1 - len(used)
+        return plan_experts(stack.stacks[key], rows, share, most, dtype.itemsize)
+
+    def dequantize(self, matrix: Quantized, dtype: np.dtype[Any]) -> Plan:
+        (layout, panels, *sizes), order = matrix.panel_rows(), matrix.storage.order
+        return plan_dequantize(layout, *sizes, dtype).given(panels, order)
+
+    def take(
+        self,
+        table: Any,
+        rows: int,
+        dtype: np.dtype[Any] = _FLOAT32,
+        *,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> Plan:
+        result = rows, table.shape[1], dtype, scale, add
+        if not isinstance(table, Quantized):
+            return plan_take(table.dtype, *result).given(table)
+        (layout, panels, skipped, _, _), order = table.panel_rows(), table.storage.order
+        return plan_quantized_take(layout, skipped, order is not None, *result).given(panels, order)
+
+    def top_k(self, a: _Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
+        return plan_top_k(*a, k, mode, sort, nan_first, thread_count())
+
+    def norm(self, rows: int, width: int, eps: float, *, add: bool = False) -> Plan:
+        return plan_norm(rows, width, eps, add)
+
+    sample = staticmethod(plan_sampling)
+    route = staticmethod(plan_routing)
+    activate = staticmethod(plan_activation)
+    gate = staticmethod(plan_gate)
+    mix = staticmethod(plan_mixing)
+    rotate = staticmethod(plan_rotation)
+
+    def attention(
+        self,
+        sequences: int,
+        tokens: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        dtype: np.dtype[Any],
+        *,
+        pitches: tuple[int, int, int],
+        scale: float,
+        longest: int,
+        eps: float = 0.0,
+        interleaved: bool = False,
+    ) -> Plan:
+        sizes = sequences, tokens, heads, kv_heads, head_size
+        return plan_attention(
+            *sizes, dtype, pitches, scale, longest, eps, interleaved, thread_count()
+        )
+
+
+def _expert(weights: Any, count: int, expert: int) -> Any:
+    if not isinstance(weights, Quantized):
+        return weights[expert]
+    rows = weights.rows // count
+    return weights.part(expert * rows, rows)
+
+
+@functools.lru_cache(1024)
+def _plan_unpacked(
+    weight: _Strided, rows: int, dtype: np.dtype[Any], scale: float, has_bias: bool, threads: int
+) -> Plan:
+    """A plan of (weight, x, bias, out), for float weights as they lie."""
+    stored, (width, columns), strides = weight
+    sums = np.dtype(np.float64 if 8 in (stored.itemsize, dtype.itemsize) else np.float32)
+    a, out = ((dtype, (rows, n), (n * dtype.itemsize, dtype.itemsize)) for n in (columns, width))
+    b, result = (stored, (columns, width), strides[::-1]), dtype if stored == dtype else sums
+    plan = dense.plan_matmul(a, b, out, result, scale, has_bias, threads)
+    matrix, x, *rest = arguments(4)
+    return Plan(plan.on(x, matrix, *rest), plan.work_bytes)
