@@ -136,7 +136,12 @@ class CpuDevice:
             chosen = range(count) if used is None else used.tolist()
             stack = _Experts({n: _expert(stack, count, n) for n in chosen})
         if (key := (dtype, scale, exact, has_bias)) not in stack.stacks:
-            options = {"dtype": dtype, "scale": scale, "exact": exact, "has_bias": has_bias}
+            options: dict[str, Any] = {
+                "dtype": dtype,
+                "scale": scale,
+                "exact": exact,
+                "has_bias": has_bias,
+            }
             stack.stacks[key] = Stack(
                 stack.matrices, count, functools.partial(self.linear, **options)
             )

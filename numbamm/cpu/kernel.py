@@ -11,7 +11,7 @@ from .plan import Job, Plan, arguments
 from .scheduler import BASES, FIRST_SLOT, WORDS
 from .simd import Pointer, Value, pointer_at
 
-Task: TypeAlias = Callable[..., None]
+Task: TypeAlias = Any  # an `@njit` function
 _NUMBER_CODES = {int: "q", float: "d"}
 
 

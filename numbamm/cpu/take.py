@@ -26,7 +26,8 @@ def plan_take(
     source: np.dtype[Any], rows: int, columns: int, dtype: np.dtype[Any], scale: float, add: bool
 ) -> Plan:
     """A plan of (table, indices, out)."""
-    return Plan([_taking(*arguments(3), source, rows, columns, dtype, scale, add)])
+    table, indices, out = arguments(3)
+    return Plan([_taking(table, indices, out, source, rows, columns, dtype, scale, add)])
 
 
 @functools.lru_cache(256)

@@ -54,7 +54,7 @@ class Router(NamedTuple):
 
 
 class Mlp(NamedTuple):
-    """With a router, the projections' matrices are stacks of experts."""
+    """With a router, the projections' matrices are stacks of experts, with no biases."""
 
     up: Sequence[Projection]  # side by side: the gate's outputs, if it is gated, and then the rest
     down: Projection
@@ -242,9 +242,8 @@ class Pass:
         indices = self._buffer("indices", rows * k, dtype=np.int64)
 
         def product(stack: Projection, share: int, given: Buffer, out: Buffer) -> Step:
-            options = {"exact": stack.exact, "has_bias": stack.bias is not None}
-            plan = device.experts(stack.matrix, count, rows * k, share, **options)  # type: ignore[arg-type]
-            return Step(plan, (given, indices, stack.bias, out))
+            plan = device.experts(stack.matrix, count, rows * k, share, exact=stack.exact)
+            return Step(plan, (given, indices, None, out))
 
         yield router.scores.step(device, normed, scores)
         yield Step(device.route(rows, count, k, router.normalise), (scores, indices, weights))

@@ -79,7 +79,8 @@ def project(x: Array, weight: Weight, bias: Array | None, exact: bool) -> Array:
     if isinstance(weight, QuantizedArray):
         return qmatmul.qmatmul(x, weight, bias=bias, exact=exact)
     device = device_for("forward", x, weight, bias)
-    return qmatmul.project(device, *_operands(x, weight, bias), exact=exact)
+    rows, matrix, offsets = _operands(x, weight, bias)
+    return qmatmul.project(device, rows, matrix, offsets, exact=exact)
 
 
 def project_experts(

@@ -49,7 +49,7 @@ class QuantizedArray:
     )
     __array_ufunc__ = None  # or NumPy would dequantize the whole array for `x @ q`
     _is_quantized = True
-    _storage: Any  # a `Storage`, or a GPU's own kind
+    _storage: Storage  # or a GPU's own kind, which has all but `panels`
     _device_id: int | None
     _first_row: int
     _shape: tuple[int, ...]

@@ -119,8 +119,13 @@ def project_experts(
             sums = np.zeros((count, width)) if bias is None else device.read(offsets)
             return device.fill(result, sums[indices] + 0.0 * scale)
         share, used = indices.size * columns // x.size, np.flatnonzero(np.bincount(indices.ravel()))
-        options = {"scale": scale, "exact": exact, "has_bias": bias is not None, "used": used}
-        plan = device.experts(stack, count, indices.size, share, dtype, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {
+            "scale": scale,
+            "exact": exact,
+            "has_bias": bias is not None,
+            "used": used,
+        }
+        plan = device.experts(stack, count, indices.size, share, dtype, **options)
         plan(x, device.put(indices.ravel(), np.int64), offsets, result)
 
     return run_product(_CALL, device, multiply, x, bias, (*indices.shape, width), out)

@@ -1,6 +1,7 @@
 """The dense matrix product: NumPy's rules for shapes and dtypes, then a cached plan."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -91,7 +92,8 @@ def _multiply(
     """`target` is `out` as an operand."""
     room = None if target is None else (target.dtype, target.shape, target.strides)
     # Small products would take longer to plan than to run. A GPU must not be kept alive by that.
-    shape, result_dtype, plan = (_remembered if device is CPU else prepare)(
+    find: Callable[..., Product] = _remembered if device is CPU else prepare
+    shape, result_dtype, plan = find(
         *(device, a.dtype, a.shape, a.strides, b.dtype, b.shape, b.strides),
         *(room, dtype, scale, thread_count()),
     )

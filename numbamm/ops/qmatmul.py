@@ -115,8 +115,8 @@ def project(
         if not columns:
             device.fill(result, np.array(0.0 * scale))
             return None if bias is None else device.fill(result, offsets, add=True)
-        options = {"scale": scale, "exact": exact, "has_bias": bias is not None}
-        device.linear(matrix, result.size // width, dtype, **options)(x, offsets, result)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"scale": scale, "exact": exact, "has_bias": bias is not None}
+        device.linear(matrix, result.size // width, dtype, **options)(x, offsets, result)
 
     return run_product("qmatmul", device, multiply, x, bias, (*x.shape[:-1], width), out)
 

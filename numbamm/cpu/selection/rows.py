@@ -78,7 +78,7 @@ def plan_top_k(
     sorter, ranker = sort_rows(word) if sort else None, select_short_rows(element)
     if length <= SHORT_ROW:
         tasks, step = _tasks(rows, length * length)
-        sizes = strides[-1], length, k, sort, rows, step
+        sizes = strides[-1], length, k, int(sort), rows, step
         jobs.append(ranker.job(tasks, array, rule, axes, words, positions, *sizes))
     else:
         parts, part_length, capacity, batch, samples, rank = _divide(rows, length, k, threads)
