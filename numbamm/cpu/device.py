@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..formats.matrix import Quantized
+from ..formats.storage import Storage
 from . import dense
 from .dequantize import plan_dequantize
 from .experts import Stack, plan_experts, plan_mixing, plan_routing
@@ -15,6 +16,7 @@ from .memory import aligned_zeros
 from .plan import Plan, arguments
 from .pool import thread_count
 from .qmatmul import Product, plan_product
+from .repack import pack_rows
 from .selection.rows import plan_top_k
 from .take import plan_quantized_take, plan_take
 from .transformer.activations import plan_activation, plan_gate
@@ -25,6 +27,8 @@ from .transformer.rows import plan_norm, plan_rotation
 
 _FLOAT32 = np.dtype(np.float32)
 _Strided = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]
+
+Storage.packer = pack_rows  # `formats` lies below the kernels, so it is handed this one
 
 
 class _Experts:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._integers import round_up
-from .panels import PANEL_ROWS, PanelRows, aligned_bytes
-from .storage import Storage
+from .panels import PANEL_ROWS, PanelRows, aligned_bytes, empty_panels
+from .storage import Storage, panel_range
 
 _ARENA_BYTES = 256 << 20  # what is left unused takes no memory
 _CACHE_LINE = 64
@@ -44,11 +44,15 @@ class Arena:
 
     def join(self, parts: Sequence[Quantized]) -> Quantized:
         """A copy of the parts' rows as one matrix. Each `can_follow` the one before."""
-        first, pieces = parts[0], [part.panel_rows().panels for part in parts]
-        room = self._take(sum(piece.nbytes for piece in pieces))
-        np.concatenate([piece.view(np.uint8).reshape(-1) for piece in pieces], out=room)
-        panels = room.view(pieces[0].dtype).reshape(-1, pieces[0].shape[1])
-        like = first.storage
+        first, like = parts[0], parts[0].storage
+        counts = [stop - start for start, stop in (panel_range(p.first_row, p.rows) for p in parts)]
+        record, blocks = empty_panels(like.layout, 0, 0).dtype, like.layout.blocks_in(first.columns)
+        room = self._take(sum(counts) * blocks * record.itemsize)
+        panels = room.view(record).reshape(sum(counts), blocks)
+        for part, place in zip(
+            parts, np.split(panels, np.cumsum(counts[:-1], dtype=int)), strict=True
+        ):
+            part.storage.copy_panels(part.first_row, part.rows, place)
         storage = Storage(like.layout, panels, like.group_size, like.order)
         rows = sum(part.rows for part in parts)
         return Quantized(storage, first.first_row % PANEL_ROWS, rows, first.columns)

@@ -1,9 +1,7 @@
 """The bytes of a quantized tensor, held once."""
 
-import os
-import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +12,10 @@ from .mapped import can_read_later, check_unchanged, release_pages
 from .panels import PANEL_ROWS, empty_panels, pack, unpack
 
 Rows: TypeAlias = slice | NDArray[np.intp]
+Packer: TypeAlias = Callable[[Layout, NDArray[np.uint8], NDArray[np.void]], None]
 
-_STEP_BYTES = 1 << 20  # repacking goes in steps that fit the cache and bound its temporaries
-_repacking = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_repacking.acquire,
-        after_in_parent=_repacking.release,
-        after_in_child=_repacking.release,
-    )
+# The most that is held twice, as mapped pages and as panels. It gives every thread some work.
+_STEP_BYTES = 32 << 20
 
 
 class RowSource(NamedTuple):
@@ -55,7 +48,12 @@ class Storage:
     Rows in a read-only file map stay there until they are first used. They are then repacked
     into panels, and their mapped pages are given back. Any other rows are repacked at once,
     which is also the copy that makes the tensor immutable.
+
+    There is no lock: threads that race to repack the same rows write the same bytes.
     """
+
+    # Any function that does what `pack` does. The CPU's backend puts its kernel here.
+    packer: ClassVar[Packer] = pack
 
     def __init__(
         self,
@@ -67,7 +65,7 @@ class Storage:
         self.layout = layout
         self.group_size = group_size or layout.scale_span  # the maker's, which blocks may cut up
         self.order = order  # if not None, stored column `i` is the tensor's column `order[i]`
-        self._panels = None if isinstance(content, RowSource) else content
+        self._allocated = [] if isinstance(content, RowSource) else [content]  # the panels
         self._source = source = content if isinstance(content, RowSource) else None
         waiting = ceildiv(source.rows, PANEL_ROWS) if source and source.blocks else 0
         self._is_packed = np.zeros(waiting, bool)
@@ -94,12 +92,26 @@ class Storage:
 
     def panels(self, first_row: int, rows: int) -> NDArray[np.void]:
         """The panels that hold these rows. The first may begin with earlier rows."""
-        first, stop = first_row // PANEL_ROWS, ceildiv(first_row + rows, PANEL_ROWS)
-        with _repacking:
-            if self._source is not None:
-                self._repack(self._source, first, stop)
-        assert self._panels is not None
-        return self._panels[first:stop]
+        (first, stop), source = panel_range(first_row, rows), self._source
+        if source is not None:
+            if not self._allocated:  # of racing threads, all use the first one's
+                self._allocated.append(empty_panels(self.layout, source.rows, source.blocks))
+            waiting = first + np.flatnonzero(~self._is_packed[first:stop])
+            if len(waiting):
+                start, end = int(waiting[0]), int(waiting[-1]) + 1
+                self._repack(source, start, self._allocated[0][start:end])
+                self._is_packed[start:end] = True
+            if self._is_packed.all():
+                self._source = None
+        return self._allocated[0][first:stop]
+
+    def copy_panels(self, first_row: int, rows: int, out: NDArray[np.void]) -> None:
+        """`out[:] = self.panels(first_row, rows)`, with nothing repacked into a second place."""
+        (first, stop), source = panel_range(first_row, rows), self._source
+        if source is None or self._is_packed[first:stop].all():
+            out.view(np.uint8)[:] = self.panels(first_row, rows).view(np.uint8)
+        else:
+            self._repack(source, first, out)
 
     def blocks(self, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
         """A copy of some rows as blocks. Nothing is repacked for it."""
@@ -107,24 +119,22 @@ class Storage:
         if source is not None:
             source.check()
             return source.read(rows)
-        assert self._panels is not None
-        return unpack(self.layout, self._panels, rows)
+        return unpack(self.layout, self._allocated[0], rows)
 
-    def _repack(self, source: RowSource, first: int, stop: int) -> None:
-        if self._panels is None:
-            self._panels = empty_panels(self.layout, source.rows, source.blocks)
-        if not self._is_packed[first:stop].all():
-            step = max(1, _STEP_BYTES // (PANEL_ROWS * source.blocks * self.layout.block_bytes))
-            for start in range(first, stop, step):
-                end = min(start + step, stop)
-                if not self._is_packed[start:end].all():
-                    rows = slice(start * PANEL_ROWS, min(end * PANEL_ROWS, source.rows))
-                    source.check()
-                    pack(self.layout, source.read(rows), self._panels[start:end])
-                    source.check()
-                    self._is_packed[start:end] = True
-                    source.release(rows.start, rows.stop)
-            # Reading one step maps its neighbours' pages again, so sweep the whole range too.
-            source.release(first * PANEL_ROWS, stop * PANEL_ROWS, scattered=True)
-        if self._is_packed.all():
-            self._source = None
+    def _repack(self, source: RowSource, first: int, out: NDArray[np.void]) -> None:
+        """Fill `out` with the panels from number `first` on."""
+        step, top = ceildiv(_STEP_BYTES, out[0].nbytes), first * PANEL_ROWS
+        for start in range(0, len(out), step):
+            panels, row = out[start : start + step], top + start * PANEL_ROWS
+            rows = slice(row, min(row + len(panels) * PANEL_ROWS, source.rows))
+            source.check()
+            Storage.packer(self.layout, source.read(rows), panels)
+            source.check()
+            source.release(rows.start, rows.stop)
+        # Reading one step maps its neighbours' pages again, so sweep the whole range too.
+        source.release(top, top + len(out) * PANEL_ROWS, scattered=True)
+
+
+def panel_range(first_row: int, rows: int) -> tuple[int, int]:
+    """The first panel that holds any of these rows, and the one after the last."""
+    return first_row // PANEL_ROWS, ceildiv(first_row + rows, PANEL_ROWS)

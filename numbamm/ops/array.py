@@ -77,7 +77,7 @@ class QuantizedArray:
         Parameters
         ----------
         blocks : uint8 array of shape (..., N, bytes per row)
-            It is copied, unless it lies in a read-only file map, which is read on first use.
+            It is copied, unless it lies in a read-only `np.memmap`, which is read on first use.
         format : str
             A name in `FORMATS`, of a format that GGUF has.
         shape : sequence of int, optional

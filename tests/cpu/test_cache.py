@@ -120,7 +120,7 @@ def test_four_processes_fill_one_cache_and_a_fifth_reads_it(tmp_path):
 
 
 def test_damaged_files_are_compiled_again(warm):
-    empty, flipped, swapped, good = sorted(warm.iterdir())
+    empty, flipped, swapped, good, *_ = sorted(warm.iterdir())
     empty.write_bytes(b"")
     content = bytearray(flipped.read_bytes())
     content[100] ^= 1

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import numbamm as nmm
+from numbamm.formats import storage
+from numbamm.formats.matrix import Arena
 from tests.oracle import GGUF_FORMATS, decode, nmse, random_array, random_blocks
 
 from_blocks = nmm.QuantizedArray.from_blocks
@@ -60,6 +62,24 @@ def test_a_map_is_repacked_on_first_use_and_its_pages_released(tmp_path, rng):
     assert resident_bytes(tmp_path / "w") == 0
     nmm.qmatmul(x, q[5:])
     assert resident_bytes(tmp_path / "w") == 0
+
+
+def test_an_arena_repacks_straight_from_the_file(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(storage, "_STEP_BYTES", 30_000)
+    blocks = random_blocks("q4_0", 2005, 1024, rng)
+    parts = [
+        from_blocks(mapped(tmp_path / "w", blocks), "q4_0")[5:1984],
+        from_blocks(blocks, "q4_0")[1984:],
+    ]
+    arena = Arena()
+    arena.join([parts[1]._matrix])
+    tracemalloc.start()
+    joined = arena.join([part._matrix for part in parts])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < blocks.nbytes / 4
+    rows = joined.first_row + np.arange(joined.rows)
+    np.testing.assert_array_equal(joined.storage.blocks(rows), blocks[5:])
 
 
 def test_threads_may_be_first_to_use_parts_of_one_map(tmp_path, rng):
