@@ -8,6 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 
 demo: $(VENV)/installed
 	$(BIN)/numbamm bench
+	$(BIN)/numbamm run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --quantize q8_0 --max-tokens 100 --timings
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)

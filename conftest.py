@@ -6,6 +6,7 @@ collect_ignore_glob = ["tests/*/fixtures/*"]  # their scripts import the makers'
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _tiny_moshi_for_docstrings(doctest_namespace: dict[str, object]) -> None:
-    """The real models take gigabytes, so examples run on a random one."""
+def _tiny_models_for_docstrings(doctest_namespace: dict[str, object]) -> None:
+    """The real models take gigabytes, so examples run on random ones."""
     doctest_namespace["tiny_moshi"] = Path(__file__).parent / "tests/moshi/fixtures/moshi"
+    doctest_namespace["tiny_llama"] = Path(__file__).parent / "tests/llm/fixtures/llama3"

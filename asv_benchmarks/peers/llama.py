@@ -1,118 +1,198 @@
-"""The Llama example on SmolLM2: its speed beside llama.cpp, and its perplexity in each format.
+"""A whole language model beside llama.cpp: prompts, single tokens, batches, start-up and memory.
 
-To run a part: `python -m asv_benchmarks.peers.llama speed|perplexity [FORMAT ...]`.
+    python -m asv_benchmarks.peers.llama make FOLDER [--tokenizer GGUF]
+    python -m asv_benchmarks.peers.llama time GGUF ... [--work NAME ...] [--programs FOLDER]
+
+llama.cpp is timed by its own programs, with flash attention and without, and the better counts.
 """
 
-import ctypes
-import re
+import argparse
+import json
+import os
+import shlex
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
+from typing import NamedTuple
 
-import llama_cpp
 import numpy as np
-from tokenizers import Tokenizer
 
 import numbamm as nmm
-from examples.llama import MODEL, Llama, model_file
+from numbamm.cli import main
+from numbamm.llm import LanguageModel
 
-from . import perplexity as theirs
-from .timing import print_table, race
+from ..suites.llm_models import write_random_model
+from .timing import memory_read_rate, print_table
 
-_SPEED_FORMATS = "q4_0", "q8_0"  # SmolLM2's rows don't fit llama.cpp's K formats
-_PROMPT, _GENERATED = 512, 64
-
-
-def _text() -> list[int]:
-    text = re.sub(r"\s+", " ", " ".join(topics[name] for name in theirs._TOPICS))
-    return list(Tokenizer.from_file(str(model_file(MODEL, "tokenizer.json"))).encode(text).ids)
-
-
-def _ours(format: str) -> Callable[[list[list[int]]], None]:
-    llama = Llama(format=format)
-    caches = llama.caches(_PROMPT)
-
-    def feed(batches: list[list[int]]) -> None:
-        for cache in caches:
-            cache.reset()
-        for tokens in batches:
-            llama.logits(tokens, caches)
-
-    return feed
+TRAINED, RANDOM = "HuggingFaceTB/SmolLM2-360M-Instruct", "llama3-8b-4-layers"
+MIXTURES = "q4_0", "q4_k_m", "q8_0"
+_STEPS, _LONG, _BATCH = 32, 4096, 8
+_PROMPT = "The sky is blue because"
+_SETTINGS = "-fa 1", "-fa 0"
 
 
-def _llama_cpp(source: Path, format: str, flash: bool) -> Callable[[list[list[int]]], None]:
-    path, threads = source.with_name(f"{format}.gguf"), nmm.get_num_threads()
-    if not path.exists():
-        parameters = llama_cpp.llama_model_quantize_default_params()
-        parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format.upper()}")
-        parameters.pure = True
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(parameters)):
-            raise SystemExit(f"llama.cpp could not quantize to {format}")
-    options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash}
-    model = llama_cpp.Llama(str(path), n_ctx=_PROMPT, verbose=False, **options)
-
-    def feed(batches: list[list[int]]) -> None:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(model.ctx), False)
-        for tokens in batches:
-            array = (llama_cpp.llama_token * len(tokens))(*tokens)
-            if llama_cpp.llama_decode(model.ctx, llama_cpp.llama_batch_get_one(array, len(array))):
-                raise SystemExit("llama.cpp could not decode")
-
-    return feed
+class Work(NamedTuple):
+    depth: int  # the tokens before it, which are not timed
+    prompt: int
+    steps: int
+    sequences: int = 1
 
 
-def _speeds(folder: Path, formats: Sequence[str]) -> Iterator[list[str]]:
-    if not (source := folder / "float16.gguf").exists():
-        theirs._write_float_model(source)
-    text = _text()
-    cases = {
-        f"a prompt of {_PROMPT}": [text[:_PROMPT]],
-        f"{_GENERATED}, one at a time": [[token] for token in text[:_GENERATED]],
-    }
-    for format in formats:
-        feeds = {"ours": _ours(format)}
-        feeds |= {f"flash={flash}": _llama_cpp(source, format, flash) for flash in (False, True)}
-        for case, batches in cases.items():
-            times = race({name: partial(feed, batches) for name, feed in feeds.items()}, rounds=3)
-            ours, count = times.pop("ours"), sum(map(len, batches))
-            peer = min(times.values())
-            yield [format, case, f"{count / ours:.0f}", f"{count / peer:.0f}", f"{peer / ours:.2f}"]
+WORK = {
+    "prompt-512": Work(0, 512, 0),
+    "prompt-4096": Work(0, _LONG, 0),
+    "tokens": Work(0, 0, _STEPS),
+    "tokens-after-4096": Work(_LONG, 0, _STEPS),
+    "8-sequences": Work(0, 0, _STEPS, _BATCH),
+}
 
 
-def speed(formats: Sequence[str] = (), folder: Path | None = None) -> None:
-    llama_cpp.llama_log_set(theirs._SILENCE, ctypes.c_void_p())
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        header = "format", "tokens", "numbamm, a second", "llama.cpp, a second", "ratio"
-        print_table(header, _speeds(folder or Path(scratch), formats or _SPEED_FORMATS))
+def make(folder: Path, tokenizer: Path | None = None) -> list[Path]:
+    """`tokenizer` is a GGUF file with Llama 3's. Without it, the random model can't be started."""
+    given = nmm.load(tokenizer).metadata if tokenizer else {}
+    keys, paths = {k: v for k, v in given.items() if k.startswith("tokenizer.")}, []
+    for mixture in MIXTURES:
+        trained, random = (folder / f"{name}-{mixture}.gguf" for name in ("smollm2-360m", RANDOM))
+        if not trained.exists() and main(["quantize", TRAINED, str(trained), "--format", mixture]):
+            raise SystemExit(1)
+        if not random.exists():
+            write_random_model(random, RANDOM, mixture, keys)
+        paths += trained, random
+    return sorted(paths)
 
 
-def _perplexities(formats: Sequence[str]) -> Iterator[list[str]]:
-    text, size = _text(), theirs._CONTEXT
-    for format in formats:
-        llama, losses = Llama(format=format if format in nmm.FORMATS else None), []
-        for start in range(0, theirs._CHUNKS * size, size):
-            logits = llama.logits(text[start : start + size], llama.caches(size), slice(None))
-            logits -= logits.max(axis=1, keepdims=True)
-            right = logits[np.arange(size), text[start + 1 : start + size + 1]]
-            losses.append(np.log(np.exp(logits, out=logits).sum(axis=1)) - right)
-        bits = nmm.FORMATS[format].bits_per_weight if format in nmm.FORMATS else 16
-        yield [format, f"{bits:.2f}", f"{np.exp(np.mean(losses, dtype=np.float64)):.2f}"]
+def _ours(model: LanguageModel, work: Work, rounds: int) -> float:
+    """Tokens a second, in the best round."""
+    tokens = np.random.default_rng(0).integers(model.vocabulary, size=_LONG + _STEPS * _BATCH)
+    context = work.depth + work.prompt + work.steps
+    sequences = [model.start(context) for _ in range(work.sequences)]
+    for sequence in sequences if work.depth else ():
+        sequence.feed(tokens[: work.depth])
+
+    def once(prompt: int, steps: int) -> float:
+        for sequence in sequences:
+            sequence.rewind(work.depth)
+        start = time.perf_counter()
+        if prompt:
+            sequences[0].feed(tokens[:prompt])
+        for row in tokens[_LONG:].reshape(_STEPS, _BATCH)[:steps, : len(sequences)]:
+            model.step(sequences, row)
+        return (prompt + steps * len(sequences)) / (time.perf_counter() - start)
+
+    once(min(work.prompt, 512), min(work.steps, 1))  # loads the kernels
+    return max(once(work.prompt, work.steps) for _ in range(rounds))
 
 
-def perplexity(formats: Sequence[str] = ()) -> None:
-    made = [format for format in nmm.FORMATS.values() if format.can_quantize]
-    every = ["bfloat16", *(f.name for f in sorted(made, key=lambda f: -f.bits_per_weight))]
-    print_table(("format", "bits a weight", "perplexity"), _perplexities(formats or every))
+def _theirs(programs: Path, path: Path, work: Work, rounds: int, options: Sequence[str]) -> float:
+    shared = ["-m", path, "-t", nmm.get_num_threads(), *options]
+    if work.sequences > 1:
+        sizes = ["-c", 2048, "-npp", 1, "-ntg", work.steps, "-npl", f"{_BATCH}," * rounds]
+        lines = _output(programs / "llama-batched-bench", *shared, *sizes).splitlines()
+        rows = [
+            [cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|")
+        ]
+        return max(float(row[rows[0].index("S_TG t/s")]) for row in rows[2:])
+    sizes = ["-p", work.prompt, "-n", work.steps, "-r", rounds, "-o", "json"]
+    sizes += ["-d", work.depth] if work.depth else []
+    sizes += ["--no-warmup"] if work.prompt == _LONG else []
+    (result,) = json.loads(_output(programs / "llama-bench", *shared, *sizes))
+    return float(max(result["samples_ts"]))
+
+
+def _output(*command: object) -> str:
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, check=True
+    ).stdout
+
+
+def _first_token(*command: object) -> tuple[float, float]:
+    """Seconds from the command to its first output, and its peak memory in MB."""
+    start = time.perf_counter()
+    quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, **quiet) as process:
+        assert process.stdout
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{shlex.join(map(str, command))} failed")
+    return seconds, usage.ru_maxrss / 1e3
+
+
+def _start_rows(programs: Path, path: Path, rounds: int) -> Iterator[list[str]]:
+    ours = [sys.executable, "-m", "numbamm", "run", path, _PROMPT, "--raw", "--max-tokens", 4]
+    theirs = [programs / "llama-completion", "-m", path, "-p", _PROMPT, "-n", 4, "-no-cnv"]
+    theirs += ["-c", 4096, "-t", nmm.get_num_threads(), "--no-warmup", "--no-display-prompt"]
+    runs = np.array([[_first_token(*ours), _first_token(*theirs)] for _ in range(rounds)])
+    (seconds, memory), (peer_seconds, peer_memory) = runs.min(axis=0)
+    yield _row(path, "start, s", seconds, peer_seconds, peer_seconds / seconds, ".2f")
+    size = f"peak MB, for a file of {path.stat().st_size / 1e6:.0f}"
+    yield _row(path, size, memory, peer_memory, peer_memory / memory, ".0f")
+
+
+def _row(path: Path, work: str, ours: float, theirs: float, gain: float, form: str) -> list[str]:
+    return [path.stem, work, f"{ours:{form}}", f"{theirs:{form}}", f"{gain:.2f}"]
+
+
+def _rows(
+    paths: Sequence[Path],
+    names: Sequence[str],
+    programs: Path,
+    settings: Sequence[str],
+    rounds: int,
+) -> Iterator[list[str]]:
+    if "start" in names:  # first, as a child's peak memory is at least its parent's
+        for path in paths:
+            yield from _start_rows(programs, path, rounds)
+    for path in paths if set(names) - {"start"} else ():
+        model, tensors = LanguageModel.load(path), nmm.load(path)
+        unread = {"token_embd.weight"} if "output.weight" in tensors else set()
+        read = sum(tensors[name].nbytes for name in tensors.keys() - unread)
+        for name in filter(WORK.__contains__, names):
+            count = 1 if WORK[name].prompt == _LONG else rounds
+            ours = _ours(model, WORK[name], count)
+            theirs = max(_theirs(programs, path, WORK[name], count, s.split()) for s in settings)
+            if name == "tokens":
+                name += f", at {ours * read / memory_read_rate():.0%} of the read rate"
+            yield _row(path, name, ours, theirs, ours / theirs, ".1f")
+
+
+def compare(
+    paths: Sequence[Path],
+    names: Sequence[str] = (*WORK, "start"),
+    programs: Path = Path(),
+    settings: Sequence[str] = _SETTINGS,
+    rounds: int = 3,
+) -> None:
+    """By default llama.cpp's programs are looked for on the PATH."""
+    header = "Model", "Work", "numbamm", "llama.cpp", "Times better"
+    print_table(header, _rows(paths, names, programs, settings, rounds))
 
 
 def report() -> None:
-    speed()
-    perplexity()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        compare(make(Path(folder)), list(WORK))
 
 
 if __name__ == "__main__":
-    {"speed": speed, "perplexity": perplexity}[sys.argv[1]](sys.argv[2:])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("command", choices=["make", "time"])
+    parser.add_argument("paths", nargs="+", type=Path)
+    parser.add_argument(
+        "--tokenizer", type=Path, help="llama.cpp's models/ggml-vocab-llama-bpe.gguf"
+    )
+    parser.add_argument("--work", nargs="+", choices=[*WORK, "start"], default=[*WORK, "start"])
+    parser.add_argument("--programs", type=Path, default=Path(), help="default: on the PATH")
+    parser.add_argument("--settings", action="append", help="the peer's, such as '-fa 1 -rtr 1'")
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    if given.command == "make":
+        make(given.paths[0], given.tokenizer)
+    else:
+        compare(given.paths, given.work, given.programs, given.settings or _SETTINGS, given.rounds)

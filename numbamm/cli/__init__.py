@@ -7,17 +7,20 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from .._errors import GpuUnavailableError
 from .._version import __version__
 from ..io.files import printable
-from . import bench, info, inspect, moshi, precompile, quantize
+from . import bench, info, inspect, moshi, perplexity, precompile, quantize, run
 
 _COMMANDS = {
     "bench": bench,
     "info": info,
     "inspect": inspect,
     "moshi": moshi,
+    "perplexity": perplexity,
     "precompile": precompile,
     "quantize": quantize,
+    "run": run,
 }
 
 
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (MemoryError, OSError, TypeError, ValueError) as error:
+    except (GpuUnavailableError, MemoryError, OSError, TypeError, ValueError) as error:
         print(
             f"numbamm {arguments.command}: {printable(error) or 'out of memory'}", file=sys.stderr
         )

@@ -109,7 +109,7 @@ def _print_plan(conversion: Conversion) -> None:
         total += size
     print_table(rows, text_columns=2)
     print_notes(conversion.notes)
-    print(f"\nThe tensors would take {total / 1e6:,.1f} MB. Nothing was written.")
+    print(f"\nThe tensors would take {total / 1e6:,.1f} MB ({total:,} bytes). Nothing was written.")
 
 
 def _print_readers(conversion: Conversion) -> None:

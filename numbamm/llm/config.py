@@ -5,9 +5,10 @@ import re
 
 import numpy as np
 
+from ..device.protocol import MAX_HEAD_SIZE
 from ..io.dialects.settings import Settings
 from ..io.files import quoted
-from .description import MAX_HEAD_SIZE, MAX_LAYERS, Description, Rope, bounded_size, positive_number
+from .description import MAX_LAYERS, Description, Rope, bounded_size, positive_number
 from .families import FAMILIES, Family
 
 _BY_TYPE = {family.model_type: family for family in FAMILIES}

@@ -11,7 +11,6 @@ from ..io.files import quoted
 from .families import Family
 
 MAX_LAYERS = 4096
-MAX_HEAD_SIZE = 4096
 _YARN_ROTATIONS = 32, 1  # within the trained context: above, a pair is kept; below, it is slowed
 
 
@@ -39,11 +38,11 @@ class Rope:
         return plain * (1 - slowed + slowed / self.factor)
 
     @property
-    def score_scale(self) -> float:
-        """What YaRN multiplies the attention scores by."""
+    def gain(self) -> float:
+        """What YaRN multiplies each query and key by."""
         if self.yarn_context is None or self.factor <= 1:
             return 1.0
-        return (1 + 0.1 * math.log(self.factor)) ** 2
+        return 1 + 0.1 * math.log(self.factor)
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Description:
     hidden: int  # the width of the MLP, or of one expert, after gating
     context: int
     eps: float
-    score_scale: float  # of attention, before YaRN's
+    score_scale: float  # of attention
     rope: Rope
     windows: tuple[int | None, ...]  # for each layer, how many tokens one attends to; None for all
     window_rope: Rope  # in the layers that have a window

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..device.protocol import MAX_HEAD_SIZE
 from ..io.dialects.settings import Settings
 from ..io.files import quoted
-from .description import MAX_HEAD_SIZE, MAX_LAYERS, Description, Rope, bounded_size, positive_number
+from .description import MAX_LAYERS, Description, Rope, bounded_size, positive_number
 from .families import FAMILIES, Family
 
 _ARCHITECTURES = dict.fromkeys(family.architecture for family in FAMILIES)
@@ -112,7 +113,7 @@ def metadata_of(model: Description) -> dict[str, Any]:
         keys["attention.sliding_window"] = max(filter(None, model.windows))
         keys["rope.freq_base_swa"] = model.window_rope.base
         slides = [window is not None for window in model.windows]
-        if slides != _pattern(model.family.defaults["sliding_window_pattern"], model.layers):
+        if slides != _pattern(model.family.defaults.get("sliding_window_pattern", 0), model.layers):
             keys["attention.sliding_window_pattern"] = slides
     if model.experts:
         keys["expert_count"], keys["expert_used_count"] = model.experts, model.experts_used

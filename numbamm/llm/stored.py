@@ -18,15 +18,17 @@ from .encoders import encoder_for
 from .metadata import describe_metadata, plain_settings
 from .tensors import EMBEDDING, ROPE_DIVISORS, checked_tensors, from_transformers
 from .tokenizer import Tokenizer
-from .tokenizer_files import TokenizerFiles
+from .tokenizer_files import TOKENIZER_FILES, TokenizerFiles
 from .vocabulary import Rules, Vocabulary, read_vocabulary
 
 
 @dataclass(frozen=True)
 class StoredModel:
+    path: Path  # of the weights
     description: Description
     tensors: dict[str, Entry]  # by GGUF's names, in the order of their use
     interleaved: bool  # RoPE pairs neighbouring rows of Q and K; if not, the halves of a head
+    has_tokenizer: bool
     tokenizer: Callable[[], Tokenizer]
     gguf_vocabulary: Callable[[], tuple[Vocabulary, Rules]]
 
@@ -51,8 +53,12 @@ def find_config(source: Source, name: str) -> Settings | None:
     return Settings(path, read_json(path)) if path else None
 
 
+def _sibling(name: str, wanted: str) -> str:
+    return posixpath.join(posixpath.dirname(name), wanted)
+
+
 def _beside(source: Source, name: str, wanted: str) -> Path | None:
-    sibling = posixpath.join(posixpath.dirname(name), wanted)
+    sibling = _sibling(name, wanted)
     return source.fetch(sibling) if source.has(sibling) else None
 
 
@@ -69,9 +75,11 @@ def _from_folder(source: Source, name: str, given: Settings) -> StoredModel:
         return TokenizerFiles(partial(_beside, source, name), both, description.vocabulary)
 
     return StoredModel(
+        source.fetch(name),
         description,
         tensors,
         interleaved=False,
+        has_tokenizer=any(source.has(_sibling(name, file)) for file in TOKENIZER_FILES),
         tokenizer=lambda: Tokenizer(files().vocabulary, files().encoder()),
         gguf_vocabulary=lambda: (files().vocabulary, files().gguf_rules()),
     )
@@ -98,4 +106,7 @@ def _from_gguf(path: Path, checkpoint: Checkpoint) -> StoredModel:
 
     tensors = checked_tensors(description, tensors, metadata, {})
     interleaved = description.family.interleaved_in_gguf
-    return StoredModel(description, tensors, interleaved, tokenizer, vocabulary)
+    has_tokenizer = str(metadata.get("tokenizer.ggml.model", "none")) not in ("none", "no_vocab")
+    return StoredModel(
+        path, description, tensors, interleaved, has_tokenizer, tokenizer, vocabulary
+    )

@@ -14,6 +14,7 @@ from ..io.files import printable, quoted, read_json, refusal
 from .encoders import Encoder, encoder_for, pipeline_encoder
 from .vocabulary import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, SPACE, BytePairs, Kind, Rules, Vocabulary
 
+TOKENIZER_FILES = "tokenizer.json", "tokenizer.model"
 Finder = Callable[[str], Path | None]  # a file of the model, by its name
 # Some models forget to mark their roles' tokens as special. The second bar is a fullwidth one.
 _LOOKS_SPECIAL = re.compile(r"<([|\uff5c]).*\1>|<unused\d+>")

@@ -111,6 +111,11 @@ class _Place(NamedTuple):
         return not self.is_inner() or (self.number - self.among // 8) % 3 == 2
 
 
+def needs_importance(mixture: str) -> bool:
+    """Without importances these ruin a model, so llama-quantize refuses them too."""
+    return mixture.startswith(("iq1", "iq2", "iq3_x")) or mixture == "q2_k_s"
+
+
 def mixture_formats(
     mixture: str, columns: Mapping[str, int], model: Traits, has_importance: bool
 ) -> dict[str, str]:

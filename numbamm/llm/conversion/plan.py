@@ -1,10 +1,8 @@
 """A conversion, planned from headers alone and then carried out a tensor at a time."""
 
-import math
 import os
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,47 +23,12 @@ from ...io.loading import locate, read_model
 from ...io.orientation import transposed_weights
 from ...io.safetensors_writer import write_safetensors
 from ...io.saving import as_text, is_gguf
-from ...ops.quantize import quantize
 from ..config import describe_config
 from ..stored import find_config, open_model
 from .layout import gguf_contents, gguf_layout
+from .mixtures import needs_importance
 from .recipe import FLOATS, KEEP, Recipe, is_llama_cpp_model
-
-# Without importances these mixtures ruin a model, so llama-quantize refuses them too.
-_NEEDS_IMPORTANCE = re.compile("iq[12]_.*|iq3_xx?s|q2_k_s")
-
-
-@dataclass
-class Step:
-    """What becomes of one tensor."""
-
-    name: str
-    shape: tuple[int, ...]
-    format: str
-    options: dict[str, Any]
-    importance: Importance | None = None
-    is_transposed: bool = False  # stored as (K, N), so that its blocks run along the outputs
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.format not in FLOATS
-
-    def nbytes(self) -> int:
-        row = replace(self, importance=None).apply(np.zeros((1, self.shape[-1]), np.float32))
-        return math.prod(self.shape[:-1]) * row.nbytes
-
-    def apply(self, weights: NDArray[Any]) -> Tensor:
-        if not self.is_quantized:
-            with np.errstate(over="ignore", invalid="ignore"):
-                result = weights.astype(FLOATS[self.format])
-                if (np.isinf(result) & ~np.isinf(weights)).any():
-                    raise ValueError(f"{quoted(self.name)} is too large for {self.format}")
-            return result
-        importance = self.importance.for_tensor(self.name, self.shape) if self.importance else None
-        try:
-            return quantize(weights, self.format, importance=importance, **self.options)
-        except ValueError as error:
-            raise ValueError(f"{quoted(self.name)}: {error}") from None
+from .step import Step
 
 
 class Conversion:
@@ -117,7 +80,7 @@ class Conversion:
         """`apply` makes each tensor that changes. `observe` sees every one, before and after."""
         mixture = self._recipe.mixture if is_llama_cpp_model(self.metadata) else None
         is_blind = self._importance is None and apply is Step.apply
-        if mixture and is_blind and _NEEDS_IMPORTANCE.fullmatch(mixture):
+        if mixture and is_blind and needs_importance(mixture):
             raise ValueError(f"--format: {mixture} ruins a model unless it has --importance")
 
         def produce(name: str) -> Tensor:

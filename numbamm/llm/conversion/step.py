@@ -1,0 +1,45 @@
+"""What becomes of one tensor."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...io.checkpoint import Tensor
+from ...io.files import quoted
+from ...io.importance import Importance
+from ...ops.quantize import quantize
+from .recipe import FLOATS
+
+
+@dataclass
+class Step:
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    options: dict[str, Any]
+    importance: Importance | None = None
+    is_transposed: bool = False  # stored as (K, N), so that its blocks run along the outputs
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format not in FLOATS
+
+    def nbytes(self) -> int:
+        row = replace(self, importance=None).apply(np.zeros((1, self.shape[-1]), np.float32))
+        return math.prod(self.shape[:-1]) * row.nbytes
+
+    def apply(self, weights: NDArray[Any]) -> Tensor:
+        if not self.is_quantized:
+            with np.errstate(over="ignore", invalid="ignore"):
+                result = weights.astype(FLOATS[self.format])
+                if (np.isinf(result) & ~np.isinf(weights)).any():
+                    raise ValueError(f"{quoted(self.name)} is too large for {self.format}")
+            return result
+        importance = self.importance.for_tensor(self.name, self.shape) if self.importance else None
+        try:
+            return quantize(weights, self.format, importance=importance, **self.options)
+        except ValueError as error:
+            raise ValueError(f"{quoted(self.name)}: {error}") from None
