@@ -7,11 +7,11 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..device.host import weighted_mean
 from ..ops.arguments import as_real_array
 from .batch import Batch
 from .packet import CompressedGradient, batch_of, check_packets
 from .partition import Partition
-from .passes import weighted_mean
 from .values import is_integer
 
 _CALL = "average_gradients"

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..ops.arguments import BFLOAT16, integer, real_number
+from ..ops.arguments import BFLOAT16, check_type, flag, integer_within, real_number
 from . import state
 from .agreement import agree
 from .collectives import Collectives, MpiCollectives
-from .config import GradientCompressionConfig, flag
+from .config import GradientCompressionConfig, patterns
 from .groups import Group, Rules, read_operands
 from .message import check_names
 from .packet import CompressedGradient, batch_of, packets_in
@@ -97,23 +97,20 @@ class GradientCompressor:
         global_top_k: bool = False,
     ) -> None:
         call = "GradientCompressor"
-        if not isinstance(config, GradientCompressionConfig):
-            got = type(config).__name__
-            raise TypeError(f"{call}: config must be a GradientCompressionConfig, got {got}")
+        check_type(call, "config", config, GradientCompressionConfig)
         error_feedback = flag(call, "error_feedback", error_feedback)
         momentum = real_number(call, "momentum", momentum)
         if not 0 <= momentum < 1:
             raise ValueError(f"{call}: momentum must be from 0 to below 1, got {momentum}")
         if momentum and not error_feedback:
             raise ValueError(f"{call}: momentum needs error_feedback")
-        if integer(call, "warmup_steps", warmup_steps) < 0:
-            raise ValueError(f"{call}: warmup_steps must be at least 0, got {warmup_steps}")
+        warmup_steps = integer_within(call, "warmup_steps", warmup_steps, 0)
         rounding = _value_dtype(call, value_dtype)
         kept = {"residual": error_feedback, "velocity": momentum > 0}
-        self._config, self._momentum, self._warmup_steps = config, momentum, int(warmup_steps)
+        self._config, self._momentum, self._warmup_steps = config, momentum, warmup_steps
         self._rounding = rounding if config.enabled else None
         self._fields = tuple(field for field in kept if kept[field] and config.enabled)
-        self._whole = _patterns(call, whole)
+        self._whole = patterns(call, "whole", whole)
         self._global_top_k = flag(call, "global_top_k", global_top_k) and config.enabled
         self._state, self._lock = _State({}), threading.Lock()
 
@@ -263,10 +260,8 @@ class GradientCompressor:
         fraction = self._config.top_k_fraction if enabled else 1.0
         options = self._warmup_steps, self._momentum, self._rounding, self._fields
         settings = Settings(fraction, *options)
-        partition, groups, arrays, contexts = read_operands(
-            call, named, Rules(enabled, self._whole)
-        )
-        rows = zip(groups, arrays, contexts, strict=True)
+        partition, groups, arrays, devices = read_operands(call, named, Rules(enabled, self._whole))
+        rows = zip(groups, arrays, devices, strict=True)
         return partition, [Step(call, settings, memories, *row, loss_scale) for row in rows]
 
     def _allreduce(
@@ -327,14 +322,6 @@ def _layout(groups: tuple[Group, ...], enabled: bool, global_top_k: bool) -> tup
     }
     text = json.dumps({"global_top_k": global_top_k} | held)
     return text, Partition([tensor[2:] for tensor in tensors])
-
-
-def _patterns(call: str, given: Any) -> tuple[str, ...]:
-    is_one = isinstance(given, str) or not isinstance(given, Iterable)
-    patterns = (given,) if is_one else tuple(given)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"{call}: whole must be a sequence of str, got {given!r}")
-    return patterns
 
 
 def _value_dtype(call: str, given: Any) -> np.dtype[Any] | None:

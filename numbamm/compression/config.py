@@ -1,10 +1,10 @@
 """How much of a gradient is sent."""
 
 import dataclasses
+from collections.abc import Iterable
+from typing import Any
 
-import numpy as np
-
-from ..ops.arguments import real_number
+from ..ops.arguments import flag, real_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,10 @@ class GradientCompressionConfig:
         object.__setattr__(self, "top_k_fraction", fraction)
 
 
-def flag(call: str, name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{call}: {name} must be True or False, got {type(value).__name__}")
-    return bool(value)
+def patterns(call: str, name: str, value: Any) -> tuple[str, ...]:
+    """A sequence of strings, or one alone."""
+    is_one = isinstance(value, str) or not isinstance(value, Iterable)
+    items = (value,) if is_one else tuple(value)
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"{call}: {name} must be a sequence of str, got {value!r}")
+    return items

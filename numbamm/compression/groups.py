@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..device.choice import device_for
-from ..gpu.context import Context
+from ..device.choice import CPU, device_for
+from ..device.host import LONGEST_SEGMENT
+from ..device.protocol import Device
 from ..ops.arguments import FLOAT_DTYPES, native, operand
 from .batch import Extents, Shape
 from .partition import Partition
-from .passes import LONGEST_SEGMENT
 from .values import is_integer, working_dtype
 
 _PLANS_KEPT = 16  # a model has the same tensors at every step
@@ -47,7 +47,7 @@ class Operands(NamedTuple):
     partition: Partition  # of the call's tensors into the groups
     groups: list[Group]
     arrays: list[list[Any]]  # each group's
-    contexts: list[Context | None]
+    devices: list[Device]
 
 
 def label(name: str) -> str:
@@ -56,16 +56,16 @@ def label(name: str) -> str:
 
 def read_operands(call: str, gradients: Mapping[str, Any], rules: Rules) -> Operands:
     names, arrays = tuple(gradients), list(gradients.values())
-    if set(map(type, arrays)) == {np.ndarray}:
-        contexts = [getattr(device_for(call), "context", None)] * len(arrays)
+    if set(map(type, arrays)) == {np.ndarray} and device_for(call) is CPU:
+        devices = []
     else:
-        contexts = [getattr(device_for(call, value), "context", None) for value in arrays]
+        devices = [device_for(call, value) for value in arrays]
         arrays = [_as_tensor(call, name, value) for name, value in gradients.items()]
-    on_gpu = tuple(map(bool, contexts)) if any(contexts) else ()
+    on_gpu = frozenset(place for place, device in enumerate(devices) if device is not CPU)
     shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
     partition, groups = _plan(call, names, tuple(shapes), tuple(dtypes), on_gpu, rules)
-    firsts = [each[0] for each in partition.split(contexts)]
-    return Operands(partition, groups, partition.split(arrays), firsts)
+    devices = [each[0] for each in partition.split(devices)] if on_gpu else [CPU] * len(groups)
+    return Operands(partition, groups, partition.split(arrays), devices)
 
 
 def _as_tensor(call: str, name: str, value: Any) -> Any:
@@ -95,7 +95,7 @@ def _plan(
     names: tuple[str, ...],
     shapes: tuple[Shape, ...],
     dtypes: tuple[np.dtype[Any], ...],
-    on_gpu: tuple[bool, ...],
+    on_gpu: frozenset[int],
     rules: Rules,
 ) -> tuple[Partition, list[Group]]:
     keys: list[Any] = []
@@ -105,8 +105,7 @@ def _plan(
             raise TypeError(f"{call}: {label(name)} must be {allowed}, got {dtype}")
         exempt = is_integer(dtype) or any(fnmatch.fnmatchcase(name, each) for each in rules.whole)
         is_large = rules.enabled and not exempt and math.prod(shape) > LONGEST_SEGMENT
-        alone = is_large or (on_gpu and on_gpu[place])
-        keys.append((native(dtype), exempt, place if alone else None))
+        keys.append((native(dtype), exempt, place if is_large or place in on_gpu else None))
     partition = Partition(keys)
     members = zip(partition.split(names), partition.split(shapes), partition.keys, strict=True)
     return partition, [Group(tuple(n), Extents(s), *key[:2]) for n, s, key in members]

@@ -1,22 +1,15 @@
 """Rising indices in close to the fewest bits: Elias-Fano when they are sparse, else a bitmap."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
-from ..cpu.selection.elias_fano import write_bits
+from ..device.host import read_bits, write_bits
 
 
 def _low_bits(size: int, count: int) -> int:
     """How many of each index's bits are stored plainly; 0 selects the bitmap."""
     return (size // count).bit_length() - 1 if size > 4 * count else 0
-
-
-def _holding(bits: int) -> np.dtype[Any]:
-    """The narrowest dtype that holds so many bits and mixes with int64."""
-    return np.min_scalar_type((1 << bits) - 1) if bits <= 32 else np.dtype(np.int64)
 
 
 def bit_count(size: int, count: int) -> int:
@@ -36,20 +29,12 @@ def decode(data: NDArray[np.uint8], size: int, count: int) -> NDArray[np.int64] 
     """Indices, or None for all of them. `data` must be as long as `bit_count` says."""
     if count in (0, size):
         return None if count else np.empty(0, np.int64)
-    low, bits = _low_bits(size, count), np.unpackbits(data, bitorder="little")
-    marks = bits[low * count :].view(bool)
-    if np.count_nonzero(marks) != count:
-        raise FormatError(f"it declares {count} indices and holds {np.count_nonzero(marks)}")
-    indices = np.flatnonzero(marks).astype(np.int64, copy=False)
-    if low:
-        indices -= np.arange(count, dtype=_holding(count.bit_length()))
-        if indices[-1] > (size - 1) >> low:  # checked here, before the shift can overflow
-            raise FormatError(f"an index is past its {size} elements")
-        indices <<= low
-        lows = np.zeros(count, _holding(low))
-        for plane in bits[: low * count].reshape(low, count)[::-1]:
-            lows += lows + plane
-        indices |= lows
+    low = _low_bits(size, count)
+    byte, bit = divmod(low * count, 8)
+    marks = int(np.bitwise_count(data[byte + 1 :]).sum()) + (int(data[byte]) >> bit).bit_count()
+    if marks != count:
+        raise FormatError(f"it declares {count} indices and holds {marks}")
+    indices = read_bits(data, low, count, size)
     if not are_rising_below(indices, size):
         raise FormatError(f"its indices must rise and be below {size}")
     return indices

@@ -1,87 +1,72 @@
-"""A step's passes over dense, flat arrays, on the host or on a GPU. Both give the same bits."""
+"""A step's passes over dense tensors, on any device. All devices give the same bits."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cpu.selection import sparse
-from ..cpu.selection.sparse import LONGEST_SEGMENT, weighted_mean
-from ..gpu.context import Context
-from ..gpu.copying import packed
-from ..gpu.selection import axes, feedback
-from ..gpu.tensor import Tensor
-
-__all__ = ["LONGEST_SEGMENT", "HostPasses", "passes_for", "weighted_mean"]
+from ..device.choice import CPU
+from ..device.host import LONGEST_SEGMENT, select_segments
+from ..device.protocol import Buffer, Device
+from .groups import Group
 
 
-class HostPasses:
-    accumulate = staticmethod(sparse.accumulate)
-    select = staticmethod(sparse.select_segments)
+class Feedback(NamedTuple):
+    """The flat buffers that a gradient is added to."""
 
-    def flatten(self, arrays: Sequence[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Arrays end to end. One alone is not copied without need."""
-        if len(arrays) == 1:
-            return np.ascontiguousarray(arrays[0], dtype).reshape(-1)
-        return np.concatenate(arrays, axis=None, dtype=dtype)
-
-    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
-        return array
-
-    download = upload
-
-    def settle(
-        self, residual: Any, velocity: Any, indices: NDArray[np.int64], unsent: NDArray[Any] | None
-    ) -> None:
-        """At `indices`, clear the velocity, and leave only `unsent`, or zero, in the residual."""
-        residual[indices] = 0 if unsent is None else unsent
-        if velocity is not None:
-            velocity[indices] = 0
+    residual: Buffer | None = None
+    velocity: Buffer | None = None
 
 
-class GpuPasses:
-    """The same, for one tensor at a time."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-
-    def accumulate(self, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        with self._context as context:
-            return feedback.accumulate(context, *arguments)
-
-    def select(
-        self, flat: Tensor, _starts: NDArray[np.int64], firsts: NDArray[np.int64]
-    ) -> tuple[NDArray[np.int64], NDArray[Any]]:
-        with self._context as context:
-            values, indices = axes.select_along(
-                context, flat, int(firsts[1]), None, "magnitude", False, nan_first=True
-            )
-            return context.read(indices), context.read(values)
-
-    def flatten(self, arrays: Sequence[Any], _dtype: np.dtype[Any]) -> Tensor:
-        with self._context as context:
-            return packed(context, context.tensor(arrays[0])).reshape((arrays[0].size,))
-
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        with self._context as context:
-            return context.tensor(array)
-
-    def download(self, tensor: Tensor) -> NDArray[Any]:
-        with self._context as context:
-            return context.read(tensor)
-
-    def export(self, array: NDArray[Any]) -> Any:
-        with self._context as context:
-            return context.device.export(context.tensor(array))
-
-    def settle(
-        self, residual: Any, velocity: Any, indices: NDArray[np.int64], unsent: NDArray[Any] | None
-    ) -> None:
-        with self._context as context:
-            left = None if unsent is None else context.tensor(unsent)
-            feedback.settle(context, residual, velocity, context.tensor(indices), left)
+def on_host(device: Device, arrays: Sequence[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A flat copy of arrays, end to end."""
+    if device is not CPU:
+        with device:
+            arrays = [
+                a if isinstance(a, np.ndarray) else device.read(device.put(a, dtype))
+                for a in arrays
+            ]
+    return np.concatenate(arrays, axis=None, dtype=dtype)
 
 
-def passes_for(context: Context | None) -> Any:
-    return HostPasses() if context is None else GpuPasses(context)
+def select(
+    device: Device,
+    group: Group,
+    gradients: Sequence[Any],
+    firsts: NDArray[np.int64],
+    old: Feedback,
+    momentum: float,
+    loss_scale: float,
+) -> tuple[NDArray[np.int64], NDArray[Any], Feedback]:
+    """The indices and values of each tensor's top k, and the feedback with the gradients added.
+
+    If any element is not finite, nor is one of the values. With no residual they are still scaled.
+    """
+    size, count = group.extents.size, int(firsts[-1])
+    with device:
+        new = Feedback(*(None if a is None else device.empty((size,), a.dtype) for a in old))
+        if device is CPU and (len(gradients) > 1 or size <= LONGEST_SEGMENT):
+            arrays = [*map(np.ascontiguousarray, gradients, itertools.repeat(group.dtype))]
+            starts = group.extents.starts
+            return *select_segments(arrays, starts, firsts, old + new, momentum, loss_scale), new
+        flat = device.put(gradients[0], group.dtype).reshape((size,))
+        if new.residual is not None:
+            device.accumulate(size, group.dtype, momentum, loss_scale)(flat, *old, *new)
+            flat = new.residual
+        values, indices = (device.empty((count,), dtype) for dtype in (flat.dtype, np.int64))
+        layout = flat.dtype, flat.shape, flat.strides
+        device.top_k(layout, count, "magnitude", False, nan_first=True)(flat, values, indices)
+        return device.read(indices), device.read(values), new
+
+
+def settle(
+    device: Device, feedback: Feedback, indices: NDArray[np.int64], unsent: NDArray[Any] | None
+) -> None:
+    """At `indices`, clear the velocity, and leave only `unsent`, or zero, in the residual."""
+    assert feedback.residual is not None
+    with device:
+        dtype = feedback.residual.dtype
+        left = None if unsent is None else device.put(unsent, dtype)
+        device.settle(indices.size, dtype)(*feedback, device.put(indices, np.int64), left)

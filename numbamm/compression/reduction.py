@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._integers import ceildiv
+from ..device.host import weighted_mean
 from . import indices as index_code
 from . import wire
 from .average import mean_of
 from .batch import Batch, Extents
 from .collectives import Bytes, Collectives
-from .passes import weighted_mean
 from .values import Encoded, is_integer, offsets
 
 SAME_INDICES = 100  # a spread: the mean's nonzero elements, as a percentage of one rank's

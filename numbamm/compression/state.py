@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
-from ..gpu.context import Context
+from ..device.choice import CPU
+from ..device.protocol import Device
 from ..ops.arguments import as_array, native
 from .batch import Shape
 from .groups import Group, label
-from .passes import HostPasses, passes_for
 from .values import working_dtype
 from .wire import is_possible_shape
 
@@ -28,24 +28,23 @@ class Memory(NamedTuple):
     steps: Any = 0  # of a group: an array, with a count for each tensor
     residual: Any = None  # contiguous, as is the velocity
     velocity: Any = None
-    context: Context | None = None  # whose `Tensor`s they are, or None for NumPy's arrays
+    device: Device | None = None  # whose buffers they are, or None for NumPy's arrays
     group: Group | None = None
 
-    def on(self, context: Context | None) -> "Memory":
-        """Itself if it is there already, and otherwise a copy on that GPU or on the host."""
-        if context is self.context:
+    def on(self, device: Device) -> "Memory":
+        """Itself if it is there already, and otherwise a copy."""
+        if device is (source := self.device or CPU):
             return self
-        source, target = passes_for(self.context), passes_for(context)
-        residual, velocity = (
-            None if array is None else target.upload(source.download(array))
-            for array in (self.residual, self.velocity)
-        )
-        return self._replace(residual=residual, velocity=velocity, context=context)
+        with source:
+            arrays = [None if a is None else source.read(a) for a in (self.residual, self.velocity)]
+        with device:
+            residual, velocity = (None if a is None else device.put(a, a.dtype) for a in arrays)
+        return self._replace(residual=residual, velocity=velocity, device=device)
 
     def split(self) -> dict[str, "Memory"]:
         """A copy on the host of the memory of each tensor of a group."""
         assert self.group is not None
-        host, extents = self.on(None), self.group.extents
+        host, extents = self.on(CPU), self.group.extents
         arrays: list[Any] = [
             [tensor.copy() for tensor in extents.split(array)]
             for array in (host.residual, host.velocity)
@@ -73,7 +72,7 @@ def recall(call: str, memories: dict[str, Memory], group: Group, fields: tuple[s
             raise TypeError(f"{subject} is {dtype}, but its residual is {part.residual.dtype}")
         parts.append(part)
     arrays: dict[str, Any] = {
-        field: HostPasses().flatten([getattr(part, field) for part in parts], dtype)
+        field: np.concatenate([getattr(part, field) for part in parts], axis=None)
         for field in fields
     }
     steps = np.array([part.steps for part in parts], np.int64)

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import NonFiniteGradientError
-from ..gpu.context import Context
+from ..device.choice import CPU
+from ..device.protocol import Device
+from . import passes
 from .batch import Batch
 from .groups import Group, label
-from .passes import passes_for
+from .passes import Feedback
 from .state import Memory, recall
 from .values import Encoded, is_integer, offsets, working_dtype
 
@@ -41,18 +43,17 @@ class Step:
         memories: dict[str, Memory],
         group: Group,
         arrays: list[Any],
-        context: Context | None,
+        device: Device,
         loss_scale: float,
     ) -> None:
-        self.group, self.arrays, self.passes = group, arrays, passes_for(context)
+        self.group, self._arrays, self._device = group, arrays, device
         self._call, self._settings, self._memories = call, settings, memories
         self._loss_scale = 1.0 if is_integer(group.dtype) else loss_scale
         self._memory: Memory | None = None
-        flat = self.passes.flatten(arrays, group.dtype)
         if group.exempt:
-            indices, self._exact = None, self._with_what_is_owed(self._whole(flat))
+            indices, self._exact = None, self._with_what_is_owed(self._whole())
         else:
-            indices, self._exact = self._select(flat, context)
+            indices, self._exact = self._select()
         self.batch = Batch(group.extents, indices, Encoded.plain(self._exact))
         self._check("overflows when it is unscaled or its residual is added")
         if settings.rounding is not None and not group.exempt:
@@ -69,40 +70,39 @@ class Step:
             indices = self.batch.places()
             unsent = None if self._settings.rounding is None else self._exact - self.batch.values
             if means is not None:
-                arrived = passes_for(None).flatten(means, means[0].dtype)[indices] != 0
+                mean = np.concatenate(means, None) if len(means) > 1 else means[0].reshape(-1)
+                arrived = mean[indices] != 0
                 indices, unsent = indices[arrived], None if unsent is None else unsent[arrived]
             if indices.size:
-                self.passes.settle(memory.residual, memory.velocity, indices, unsent)
+                passes.settle(
+                    self._device, Feedback(memory.residual, memory.velocity), indices, unsent
+                )
         self._memories.update(dict.fromkeys(self.group.names, memory))
 
     def beside_gradients(self, means: list[NDArray[Any]]) -> list[Any]:
         """Each mean, where its gradient was."""
-        if isinstance(self.arrays[0], np.ndarray):
+        if self._device is CPU or isinstance(like := self._arrays[0], np.ndarray):
             return means
-        return [self.passes.export(mean) for mean in means]
+        with self._device as device:
+            return [device.deliver(device.put(means[0], means[0].dtype), like)]
 
-    def _select(
-        self, flat: Any, context: Context | None
-    ) -> tuple[NDArray[np.int64] | None, NDArray[Any]]:
-        settings, extents = self._settings, self.group.extents
-        memory = recall(self._call, self._memories, self.group, settings.fields).on(context)
-        firsts = offsets(settings.counts(extents.sizes, memory.steps))
-        self._memory = memory._replace(steps=memory.steps + 1)
-        if not extents.size or (firsts[-1] == extents.size and not settings.fields):
-            return None, self._whole(flat)
-        if not settings.fields:
-            indices, values = self.passes.select(flat, extents.starts, firsts)
-            return indices, self._unscaled(values)
-        residual, velocity = self.passes.accumulate(
-            flat, memory.residual, memory.velocity, settings.momentum, self._loss_scale
+    def _select(self) -> tuple[NDArray[np.int64] | None, NDArray[Any]]:
+        settings, group, device = self._settings, self.group, self._device
+        memory = recall(self._call, self._memories, group, settings.fields).on(device)
+        firsts = offsets(settings.counts(group.extents.sizes, memory.steps))
+        self._memory = memory = memory._replace(steps=memory.steps + 1)
+        if not group.extents.size or (firsts[-1] == group.extents.size and not settings.fields):
+            return None, self._whole()
+        old, factors = (
+            Feedback(memory.residual, memory.velocity),
+            (settings.momentum, self._loss_scale),
         )
-        self._memory = self._memory._replace(residual=residual, velocity=velocity)
-        indices, values = self.passes.select(residual, extents.starts, firsts)
-        return indices, values
+        indices, values, new = passes.select(device, group, self._arrays, firsts, old, *factors)
+        self._memory = memory._replace(residual=new.residual, velocity=new.velocity)
+        return indices, values if settings.fields else self._unscaled(values)
 
-    def _whole(self, flat: Any) -> NDArray[Any]:
-        values = self._unscaled(self.passes.download(flat))
-        return values.copy() if values is flat and len(self.arrays) == 1 else values
+    def _whole(self) -> NDArray[Any]:
+        return self._unscaled(passes.on_host(self._device, self._arrays, self.group.dtype))
 
     def _unscaled(self, values: NDArray[Any]) -> NDArray[Any]:
         if self._loss_scale == 1:
@@ -116,7 +116,7 @@ class Step:
         names, fields = self.group.names, self._settings.fields
         if not fields or self._memories.keys().isdisjoint(names):
             return values
-        owed = recall(self._call, self._memories, self.group, fields).on(None).residual
+        owed = recall(self._call, self._memories, self.group, fields).on(CPU).residual
         for name in names:
             self._memories.pop(name, None)
         with np.errstate(all="ignore"):
@@ -128,8 +128,8 @@ class Step:
             return
         first_bad = np.isfinite(self.batch.values).argmin()
         place = int(self.batch.firsts.searchsorted(first_bad, "right")) - 1
-        array, reason = self.arrays[place], otherwise
-        gradient = self.passes.download(self.passes.flatten([array], self.group.dtype))
+        array, reason = self._arrays[place], otherwise
+        gradient = passes.on_host(self._device, [array], self.group.dtype)
         with np.errstate(invalid="ignore"):  # bfloat16 warns of a NaN
             finite = np.isfinite(gradient)
         if not finite.all():

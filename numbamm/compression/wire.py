@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._errors import FormatError
 from .._integers import ceildiv
-from ..ops.arguments import BFLOAT16, integer
+from ..ops.arguments import BFLOAT16, integer_within
 from . import indices as index_code
 from .batch import MAX_DIMENSIONS, Batch, Extents, Shape
 from .values import INT8_BLOCK, Encoded, block_edges, has_scales, is_integer
@@ -45,9 +45,7 @@ def as_bytes(call: str, data: Any) -> memoryview:
 
 
 def checked_max_size(call: str, max_size: Any) -> int | None:
-    if max_size is not None and integer(call, "max_size", max_size) < 0:
-        raise ValueError(f"{call}: max_size must be at least 0, got {max_size}")
-    return None if max_size is None else int(max_size)
+    return None if max_size is None else integer_within(call, "max_size", max_size, 0)
 
 
 def check_size(size: int, largest: int, length: int, max_size: int | None) -> None:

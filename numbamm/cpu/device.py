@@ -17,6 +17,7 @@ from .plan import Plan, arguments
 from .pool import thread_count
 from .qmatmul import Product, plan_product
 from .repack import pack_rows
+from .selection.feedback import plan_accumulation, plan_settling
 from .selection.rows import plan_top_k
 from .take import plan_quantized_take, plan_take
 from .transformer.activations import plan_activation, plan_gate
@@ -177,6 +178,8 @@ class CpuDevice:
     def norm(self, rows: int, width: int, eps: float, *, add: bool = False) -> Plan:
         return plan_norm(rows, width, eps, add)
 
+    accumulate = staticmethod(plan_accumulation)
+    settle = staticmethod(plan_settling)
     sample = staticmethod(plan_sampling)
     route = staticmethod(plan_routing)
     activate = staticmethod(plan_activation)

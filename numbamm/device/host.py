@@ -1,18 +1,26 @@
-"""What the CPU alone has or does: its threads, its instruction set and the encoders."""
+"""What the CPU alone has or does: its threads and instruction set, the encoders, and packets."""
 
 from ..cpu.dense import is_supported as has_dense_kernel
 from ..cpu.pool import MAX_THREADS, set_thread_count, thread_count
 from ..cpu.quantize.encode import encode_panels, encoder_for
+from ..cpu.selection.elias_fano import read_bits, write_bits
+from ..cpu.selection.segments import LONGEST_SEGMENT, select_segments
+from ..cpu.selection.sparse import weighted_mean
 from ..cpu.simd import isa
 from ..cpu.target import CPU_NAME
 
 __all__ = [
     "CPU_NAME",
+    "LONGEST_SEGMENT",
     "MAX_THREADS",
     "encode_panels",
     "encoder_for",
     "has_dense_kernel",
     "isa",
+    "read_bits",
+    "select_segments",
     "set_thread_count",
     "thread_count",
+    "weighted_mean",
+    "write_bits",
 ]

@@ -178,6 +178,21 @@ class Device(Protocol):
         The results are contiguous, of shape (..., k), in a's dtype and in int64.
         """
 
+    def accumulate(
+        self, size: int, dtype: np.dtype[Any], momentum: float, loss_scale: float
+    ) -> Plan:
+        """(gradient, residual, velocity, new_residual, new_velocity): error feedback, unfused.
+
+        `new_velocity = gradient / loss_scale + momentum * velocity`, and `new_residual` is that
+        plus `residual`. All are flat. The gradient has this dtype, and the others are float32, or
+        float64 if it is. Without momentum there are no velocities.
+        """
+
+    def settle(self, count: int, dtype: np.dtype[Any]) -> Plan:
+        """(residual, velocity, indices, unsent): at `count` int64 indices, clear any velocity, and
+        leave only `unsent`, or zero if it is None, in the residual.
+        """
+
     def sample(self, rows: int, vocabulary: int) -> Plan:
         """(logits, settings, tokens): draw an int64 token for each row.
 

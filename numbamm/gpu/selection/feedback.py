@@ -1,5 +1,7 @@
 """Gradient compression's error feedback, with the same roundings as on the CPU."""
 
+import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -22,39 +24,24 @@ from ..simt import (
     when,
     where,
 )
-from ..tensor import Tensor
 
 _THREADS, _LOADS = 256, 4
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def accumulate(
-    context: Context,
-    gradient: Tensor,
-    residual: Tensor,
-    velocity: Tensor | None,
-    momentum: float,
-    loss_scale: float,
-) -> tuple[Tensor, Tensor | None]:
-    """The residual and the velocity with a gradient added, as new tensors. All are flat."""
-    new_residual = context.empty(gradient.shape, residual.dtype)
-    new_velocity = None if velocity is None else context.empty(gradient.shape, residual.dtype)
-    arguments = gradient, residual, velocity, momentum, loss_scale, new_residual, new_velocity
-    blocks = ceildiv(gradient.size, _THREADS * _LOADS)
-    context.launch(_accumulate(gradient.dtype), blocks, *arguments, gradient.size)
-    return new_residual, new_velocity
+def plan_accumulation(
+    context: Context, size: int, dtype: np.dtype[Any], momentum: float, loss_scale: float
+) -> Callable[..., None]:
+    """`Device.accumulate`."""
+    launch = functools.partial(context.launch, _accumulate(dtype), ceildiv(size, _THREADS * _LOADS))
+    return lambda *buffers: launch(*buffers, momentum, loss_scale, size)
 
 
-def settle(
-    context: Context,
-    residual: Tensor,
-    velocity: Tensor | None,
-    indices: Tensor,
-    unsent: Tensor | None,
-) -> None:
-    """At `indices`, clear the velocity, and leave only `unsent`, or zero, in the residual."""
-    arguments = residual, velocity, indices, unsent, indices.size
-    context.launch(_settle(residual.dtype), ceildiv(indices.size, _THREADS), *arguments)
+def plan_settling(context: Context, count: int, dtype: np.dtype[Any]) -> Callable[..., None]:
+    """`Device.settle`."""
+    return lambda *buffers: context.launch(
+        _settle(dtype), ceildiv(count, _THREADS), *buffers, count
+    )
 
 
 @kernel({(FLOAT16,): "", (BFLOAT16,): "", (_FLOAT32,): "", (_FLOAT64,): "DADD"})
@@ -65,10 +52,10 @@ def _accumulate(dtype: np.dtype[Any]) -> Program:
         gradient: Annotated[Pointer, dtype],
         residual: Annotated[Pointer, total],
         velocity: Annotated[Pointer, total],
-        momentum: Annotated[Value, total],
-        loss_scale: Annotated[Value, total],
         out: Annotated[Pointer, total],
         out_velocity: Annotated[Pointer, total],
+        momentum: Annotated[Value, total],
+        loss_scale: Annotated[Value, total],
         size: Int64,
     ) -> None:
         first = block_index().to(np.int64) * (_THREADS * _LOADS) + thread_index().to(np.int64)
