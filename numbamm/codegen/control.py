@@ -29,15 +29,22 @@ class Var:
 
 
 def loop(
-    stop: Value | int, *, start: Value | int = 0, step: Value | int = 1, dtype: DTypeLike = np.intp
+    stop: "Value | Var | int",
+    *,
+    start: Value | int = 0,
+    step: Value | int = 1,
+    dtype: DTypeLike = np.intp,
 ) -> Iterator[Value]:
-    """Use as `for index in loop(count)`. The body is emitted once, and must not `break`."""
+    """Use as `for index in loop(count)`. The body is emitted once, and must not `break`.
+
+    If `stop` is a `Var`, the body may move it.
+    """
     emit = builder()
     index = Var(constant(0, dtype) + start)
     test, body, done = (emit.append_basic_block(name) for name in ("test", "body", "done"))
     emit.branch(test)
     emit.position_at_end(test)
-    emit.cbranch((index.value < stop).ir, body, done)
+    emit.cbranch((index.value < (stop.value if isinstance(stop, Var) else stop)).ir, body, done)
     emit.position_at_end(body)
     yield index.value
     index.value += step

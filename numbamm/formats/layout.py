@@ -107,22 +107,29 @@ class Layout:
     def weights(self, block: Block, index: int) -> list[Any]:
         """Four columns as float32, by the same operations as ggml's, and so with its bits."""
         group = 4 * index // self.group_size
-        scale = self.d(block) if self.d else 1.0
-        if self.scales:
-            scale = scale * _byte_as_float(self.signed_scales(block, group // 4), group % 4)
-        if self.float_scale:
-            scale = scale * self.float_scale(block, group)
-        codes = self.codes(block, index)
-        values = [self._value(block, codes >> 8 * byte & 255) for byte in range(4)]
+        scale, codes = self.scale_of(block, group), self.codes(block, index)
+        values = [self.value_of(block, codes >> 8 * byte & 255) for byte in range(4)]
         if self.by_column:
             return [self.by_column(block, 4 * index + i, value) for i, value in enumerate(values)]
         columns = [scale * value for value in values]
         if not self.dmin:
             return columns
-        offset = self.dmin(block)
-        if self.minimums:
-            offset = offset * _byte_as_float(self.minimums(block, group // 4), group % 4)
+        offset = self.offset_of(block, group)
         return [column - offset for column in columns]
+
+    def scale_of(self, block: Block, group: int) -> Any:
+        """`d * scale`, as float32."""
+        scale = self.d(block) if self.d else 1.0
+        if self.scales:
+            scale = scale * _byte_as_float(self.signed_scales(block, group // 4), group % 4)
+        return scale * self.float_scale(block, group) if self.float_scale else scale
+
+    def offset_of(self, block: Block, group: int) -> Any:
+        """`dmin * minimum`, as float32."""
+        assert self.dmin
+        if not self.minimums:
+            return self.dmin(block)
+        return self.dmin(block) * _byte_as_float(self.minimums(block, group // 4), group % 4)
 
     def decode(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The plain NumPy decoder: bytes (rows, bytes per row) to weights (rows, padded K)."""
@@ -136,7 +143,8 @@ class Layout:
         width = data.shape[1] // self.block_bytes * self.block_size
         return np.stack(columns, axis=1).reshape(len(data), width)
 
-    def _value(self, block: Block, code: Any) -> Any:
+    def value_of(self, block: Block, code: Any) -> Any:
+        """`value(code)`, as float32."""
         if self.levels:
             return block.take(np.array(self.levels, np.float32), code)
         if self.small_float:

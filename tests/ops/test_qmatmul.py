@@ -76,8 +76,7 @@ def test_operands_cut_from_buffers_of_nan(name, exact, width, columns, rng):
     for rows in 0, 1, 7, 33:
         inputs, outputs = (np.full(rows * n + 600, np.nan, np.float32) for n in (columns, width))
         x, out = inputs[300:-300].reshape(rows, columns), outputs[300:-300].reshape(rows, width)
-        x[:] = rng.integers(-127, 128, x.shape)
-        x[:, ::32] = 127  # so that rounding to int8 loses nothing
+        x[:] = rng.integers(-1, 2, x.shape)  # so that rounding to int8 loses nothing
         assert nmm.qmatmul(x, q, out, exact=exact) is out
         assert (abs(out - x @ weights.T) <= 1e-5 * (abs(x) @ abs(weights).T)).all()
         assert np.isnan(outputs[:300]).all()
@@ -125,6 +124,36 @@ def test_small_blocks_keep_their_digits_beside_a_huge_one(rng):
     w[:, :32], x[:, :32] = 0, 1e30
     q = nmm.quantize(w, "q4_0")
     assert nmse(nmm.qmatmul(x, q), x.astype(float) @ nmm.dequantize(q).T) < 1e-4
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_an_outlier_meets_its_own_column_of_weights(name, rng):
+    q, weights = random_array(name, 40, 512, rng)
+    x = rng.standard_normal((512, 512), np.float32) * 1e-12 + np.eye(512, dtype=np.float32)
+    np.testing.assert_allclose(nmm.qmatmul(x, q), weights.T, atol=1e-6 * abs(weights).max())
+
+
+@pytest.mark.parametrize("name", MAIN_FORMATS)
+@pytest.mark.parametrize("columns", [100, 256, 4096])
+@pytest.mark.parametrize("outliers", [[2000], [-1e20], [1e6, -2000, 100]])
+def test_outliers_do_not_erase_their_neighbours(name, columns, outliers, rng):
+    w, x = rng.standard_normal((50, columns)), rng.standard_normal((29, columns), np.float32)
+    places = rng.choice(columns, len(outliers), replace=False)
+    w[:, places], x[::2, places] = 0, outliers
+    if name == "q4_k":  # it holds a zero exactly only in a whole group of them
+        w[:, np.isin(np.arange(columns) // 32, places // 32)] = 0
+    q = nmm.quantize(w, name)
+    result = nmm.qmatmul(x, q)
+    assert nmse(result, x.astype(float) @ nmm.dequantize(q).T) < 1e-4
+    for rows in 1, 2, 7:
+        assert_same_bits(nmm.qmatmul(x[:rows], q), result[:rows])
+
+
+def test_of_too_many_outliers_the_largest_are_kept(rng):
+    w, x = rng.standard_normal((50, 1024)), rng.standard_normal((3, 1024), np.float32)
+    x[:, ::32], x[:, 32], w[:, 32] = 50, 1e9, 0
+    q = nmm.quantize(w, "q4_0")
+    assert nmse(nmm.qmatmul(x, q), x.astype(float) @ nmm.dequantize(q).T) < 1e-3
 
 
 def test_the_most_negative_code():

@@ -1,18 +1,24 @@
 """Rounding rows of x to int8, block by block, in the order in which tiles read them.
 
-Rows go in tiles of `TILE_ROWS`, the last perhaps fewer. A tile's records are ordered by block and
-then by row, so a kernel reads one stream.
+Rows go in tiles, the last perhaps shorter. A tile's records are ordered by block and then by row,
+so a kernel reads one stream.
 """
 
+import operator
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
 from numba import njit
 
+from ..._integers import ceildiv
 from ...formats.layout import Layout
+from ..floats import copy
 from ..kernel import Task, kernel
 from ..simd import (
     Bytes,
+    Doubles,
+    Int64s,
     Pointer,
     Value,
     Var,
@@ -20,7 +26,6 @@ from ..simd import (
     constant,
     isa,
     lane_max,
-    lane_sum,
     loop,
     maximum,
     minimum,
@@ -32,70 +37,91 @@ from ..simd import (
     when,
     where,
 )
+from .outliers import OUTLIER_BYTES, RUN, list_outliers, magnitude_bits
+from .pairs import start_terms
 from .scheme import scheme_for
 
-TILE_ROWS = isa.shapes.quantized_rows
-_RUN = 32  # values rounded at a time
 # Rows are scaled to peak near 2**40: no sum can then overflow, and small blocks keep their digits.
 _PEAK_EXPONENT = 40
 
 
 @kernel
 def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
-    """Records for contiguous rows of x, and for each row the factor that its results need."""
+    """Round contiguous rows of x to records, which `Scheme` describes.
+
+    Each row also gets the factor that its results need, and a count and a list of its outliers.
+    """
     size, record_size = layout.block_size, scheme_for(layout).record_size
+    batch = max(size, 4 * isa.vector_bytes)  # values whose blocks are rounded side by side
 
     @tile
-    def round_row(row: Pointer, columns: Value, records: Pointer, stride: Value) -> Value:
-        whole = columns // size
-        padded = stack(dtype, size)
-        with when(whole * size < columns):
-            for i in loop(size, step=_RUN):
-                (padded + i).store(constant(0, np.float32, _RUN))
-            for i in loop(columns - whole * size):
-                padded[i] = row[whole * size + i]
+    def round_row(
+        row: Pointer,
+        columns: Value,
+        records: Pointer,
+        stride: Value,
+        outliers: Pointer,
+        room: Value,
+    ) -> tuple[Value, Value]:
+        blocks, whole = ceildiv(columns, size), columns - columns % batch
+        tail = stack(dtype, batch)  # the last values, padded with zeros
+        with when(whole < columns):
+            tail.store(constant(0, np.float32, batch))
+            copy(row + whole, tail, columns - whole)
 
-        def block_at(index: Value) -> Pointer:
-            return pointer_at(
-                where(index < whole, address_of(row + index * size), address_of(padded)), dtype
-            )
+        def given(column: Value, count: int) -> Value:
+            padded = address_of(tail + (column - whole))
+            address = where(column < whole, address_of(row + column), padded)
+            return pointer_at(address, dtype).load(count)
 
-        blocks = (columns + (size - 1)) // size
-        peaks = Var(_magnitude_bits(constant(0, register_dtype(dtype), _RUN)))
-        for block in loop(blocks):
-            for i in loop(size, step=_RUN):
-                peaks.value = maximum(
-                    peaks.value, _magnitude_bits((block_at(block) + i).load(_RUN))
-                )
+        def scaled(values: Value) -> Value:
+            return (values * multiplier).to(np.float32)
+
+        peaks = Var(magnitude_bits(constant(0, register_dtype(dtype), RUN)))
+        for column in loop(columns, step=RUN):
+            peaks.value = maximum(peaks.value, magnitude_bits(given(column, RUN)))
         multiplier, factor = _row_scaling(lane_max(peaks.value))
-        for block in loop(blocks):
-            _round_block(layout, block_at(block), multiplier, records + block * stride)
-        return factor
+        scaled_peaks = magnitude_bits(scaled(peaks.value.view(register_dtype(dtype))))
+        count, limit = list_outliers(
+            lambda column: scaled(given(column, RUN)), columns, scaled_peaks, outliers, room
+        )
+        for first in loop(blocks, step=batch // size):
+            values = scaled(given(first * size, batch))
+            fields = _round(layout, where(magnitude_bits(values) > limit, 0, values))
+            for block in range(batch // size):
+                with when(first + block < blocks):
+                    for offset, field in fields.items():
+                        lanes = field.lanes * size // batch
+                        place = (records + (first + block) * stride + offset).cast(field.dtype)
+                        place.store(field[block * lanes : (block + 1) * lanes])
+        return factor, count
 
     @njit
     def task(
         index: int,
         _scratch: Bytes,
         x: Annotated[Pointer, dtype],
-        work: Bytes,
+        records: Bytes,
+        factors: Doubles,
+        counts: Int64s,
+        outliers: Bytes,
         rows: int,
         columns: int,
+        room: int,
+        tile_rows: int,
         step: int,
     ) -> None:
-        blocks = -(-columns // size)
-        factors, records = work.cast(np.float64), work + 8 * rows
+        blocks = ceildiv(columns, size)
         for row in range(index * step, min((index + 1) * step, rows)):
-            top = row - row % TILE_ROWS
+            top = row - row % tile_rows
             first = records + (top * blocks + row - top) * record_size
-            stride = min(TILE_ROWS, rows - top) * record_size
-            factors[row] = round_row(x + row * columns, columns, first, stride)
+            stride = min(tile_rows, rows - top) * record_size
+            listed = outliers + row * room * OUTLIER_BYTES
+            factors[row], counts[row] = round_row(
+                x + row * columns, columns, first, stride, listed, room
+            )
 
     return task
-
-
-def _magnitude_bits(values: Value) -> Value:
-    """Integers that order as the magnitudes do, with NaN above infinity."""
-    return abs(values).view(f"i{values.dtype.itemsize}")
 
 
 def _row_scaling(peak_bits: Value) -> tuple[Value, Value]:
@@ -108,39 +134,43 @@ def _row_scaling(peak_bits: Value) -> tuple[Value, Value]:
     return multiplier, where(exponent > 2 * bias, np.nan, factor)
 
 
-def _round_block(layout: Layout, source: Pointer, multiplier: Value, out: Pointer) -> None:
+def _round(layout: Layout, values: Value) -> dict[int, Value]:
+    """Some blocks' records: for each field's offset, that field of every block in turn."""
     scheme = scheme_for(layout)
-
-    def run_at(index: Value) -> Value:
-        return ((source + index * _RUN).load(_RUN) * multiplier).to(np.float32)
-
-    peaks = Var(constant(0, np.int32, _RUN))
-    for run in loop(layout.block_size // _RUN):
-        peaks.value = maximum(peaks.value, _magnitude_bits(run_at(run)))
-    peak = lane_max(peaks.value).view(np.float32)
-    out.cast(np.float32)[0] = peak / 127
-    inverse = where(peak > 2.0**-100, 127 / peak, 0)
-    dot, block_sum = scheme.dot, Var(constant(0, np.int32))
-    for run in loop(layout.block_size // _RUN):
-        values = nearest_int(run_at(run) * inverse)
-        operands = dot.activations(values.to(np.int8))
-        ((out + scheme.operands).cast(np.uint32) + run * operands.lanes).store(operands)
-        for first in range(0, _RUN * bool(dot.offset), dot.span):
-            start = dot.start(*_half_sums(values[first : first + dot.span]))
-            (out + scheme.starts).cast(np.uint32)[(run * _RUN + first) // dot.span] = start
-        for first in range(0, _RUN * bool(layout.minimums), layout.group_size):
-            group = (run * _RUN + first) // layout.group_size
-            place = group & ~3 | (group & 1) << 1 | (group & 2) >> 1
-            (out + scheme.sums).cast(np.int16)[place] = lane_sum(
-                values[first : first + layout.group_size]
-            )
-        block_sum.value += lane_sum(values)
-    if layout.dmin and not layout.minimums:
-        (out + scheme.sums).cast(np.float32)[0] = block_sum.value
+    dot, segment = scheme.dot, layout.block_size // scheme.segments
+    lanes = np.arange(values.lanes).reshape(-1, layout.groups, layout.group_size)
+    values = values[lanes[:, layout.group_order].ravel().tolist()]
+    peaks = _reduce(maximum, magnitude_bits(values), segment).view(np.float32)
+    inverses = scheme.peak / maximum(peaks, 2.0**-100)
+    rounded = nearest_int(values * inverses[[lane // segment for lane in range(values.lanes)]])
+    fields = {0: peaks * (1 / scheme.peak), scheme.operands: dot.activations(rounded.to(np.int8))}
+    if dot.offset:
+        fours = _reduce(operator.add, rounded, dot.span, keep=4)
+        halves = _reduce(operator.add, fours, 2)
+        fields[scheme.starts] = dot.start(halves[0::2], halves[1::2])
+    if scheme.pairs:
+        fields[scheme.paired_starts] = _reduce(operator.add, start_terms(scheme, rounded), dot.span)
+    if layout.minimums:
+        sums = _reduce(operator.add, rounded, layout.group_size)
+        places = [layout.group_order.index(_paired_order(group)) for group in range(layout.groups)]
+        order = [first + place for first in range(0, sums.lanes, layout.groups) for place in places]
+        fields[scheme.sums] = sums[order].to(np.int16)
+    elif layout.dmin:
+        fields[scheme.sums] = _reduce(operator.add, rounded, layout.block_size).to(np.float32)
+    return fields
 
 
-def _half_sums(values: Value) -> tuple[Value, Value]:
-    """The sums of the first two and of the last two of every four lanes."""
-    while values.lanes > 4:
-        values = values[: values.lanes // 2] + values[values.lanes // 2 :]
-    return values[0] + values[1], values[2] + values[3]
+def _reduce(
+    combine: Callable[[Value, Value], Value], values: Value, span: int, keep: int = 1
+) -> Value:
+    """Fold each span of lanes in half until `keep` are left. All the spans share each step."""
+    while span > keep:
+        span //= 2
+        low = [lane for lane in range(values.lanes) if not lane & span]
+        values = combine(values[low], values[[lane + span for lane in low]])
+    return values
+
+
+def _paired_order(group: int) -> int:
+    """Groups 0 and 2 lie together, then 1 and 3, as one mask takes them from a word of four."""
+    return group & ~3 | (group & 1) << 1 | (group & 2) >> 1

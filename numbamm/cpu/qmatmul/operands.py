@@ -4,7 +4,7 @@
 where they were decoded once for many rows of x.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
 from ..simd import Pointer, Value, constant, isa, loop
 from ..strips import LANES, STRIPS, Strip
-from .scheme import scheme_for
+from .pairs import pair_weights
+from .scheme import SHIFTER, scheme_for
 
 
 class Packed:
@@ -23,6 +24,7 @@ class Packed:
 
     def operand(self, group: int, step: int) -> Value:
         dot, levels = self._scheme.dot, self._scheme.levels
+        group = self._layout.group_order[group]
         word, part = divmod(group * self._scheme.steps + step, dot.operands_per_word)
         if self._decoded[0] != word:
             codes = self._layout.codes(self._strip, word).view(np.uint8)
@@ -35,6 +37,7 @@ class Packed:
 
     def scale(self, group: int) -> Value:
         """A group's scale, in the form that the dot takes, or else the bits of a float32."""
+        group = self._layout.group_order[group]
         if self._layout.float_scale:
             return Value.view(self._layout.float_scale(self._strip, group), np.uint32)
         return self._scheme.dot.scale(
@@ -58,7 +61,7 @@ class Packed:
 
 
 class Expanded:
-    """Each group's operands and scale, then the minimums, `d` and `dmin`; a line for each."""
+    """Each group's operands and scale, then the minimums, `d`, `dmin` and `start`; a line each."""
 
     def __init__(self, layout: Layout, block: Pointer, strip: int) -> None:
         self._layout, self._scheme = layout, scheme_for(layout)
@@ -80,9 +83,14 @@ class Expanded:
     def dmin(self) -> Value:
         return self.minimums(self._scheme.minimum_pairs + 1).view(np.float32)
 
+    def start(self) -> Value:
+        """What a block's sum starts from, where steps are paired."""
+        return self.minimums(self._scheme.minimum_pairs + 1 + bool(self._layout.dmin))
+
 
 def expanded_block_bytes(layout: Layout) -> int:
-    last_lines = scheme_for(layout).minimum_pairs + 1 + bool(layout.dmin)
+    scheme = scheme_for(layout)
+    last_lines = scheme.minimum_pairs + 1 + bool(layout.dmin) + bool(scheme.pairs)
     return 4 * PANEL_ROWS * (layout.groups * _group_lines(layout) + last_lines)
 
 
@@ -99,11 +107,18 @@ def _group_lines(layout: Layout) -> int:
 
 def _lines(layout: Layout, packed: Packed) -> Iterator[Value]:
     scheme = scheme_for(layout)
+    start = constant(int(SHIFTER.view(np.int32)) * scheme.is_shifted, np.int32, LANES)
     for group in range(layout.groups):
-        yield from (packed.operand(group, step) for step in range(scheme.steps))
+        operands: Iterable[Value] = (packed.operand(group, step) for step in range(scheme.steps))
+        if scheme.pairs:
+            operands, excess = pair_weights(scheme, [*operands])
+            start -= excess.view(np.int32)
+        yield from operands
         if layout.scales or layout.float_scale:
             yield packed.scale(group)
     yield from map(packed.minimums, range(scheme.minimum_pairs))
     yield packed.d()
     if layout.dmin:
         yield packed.dmin()
+    if scheme.pairs:
+        yield start

@@ -1,7 +1,7 @@
 """x, rounded to int8, times quantized weights: the tasks and their loops.
 
-A task takes some rows of x and `STREAMS` runs of panels. K is never split among tasks, so a
-result's bits don't depend on how the work is shared out.
+A task takes some rows of x and a run of panels, `STREAMS` at a time. K is never split among tasks,
+so a result's bits don't depend on how the work is shared out.
 """
 
 from collections.abc import Callable
@@ -10,75 +10,108 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from ..._integers import ceildiv
+from ..._integers import ceildiv, round_up
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS, panel_block_bytes
 from ..floats import DTYPE_CODES
 from ..kernel import Task, kernel
-from ..plan import WORK, Plan, arguments
-from ..simd import Bytes, Doubles, Int64s, Pointer, Value, Var, cases, constant, loop, minimum, tile
-from .activations import TILE_ROWS, round_rows
+from ..plan import Plan, Workspace, arguments
+from ..simd import (
+    Bytes,
+    Doubles,
+    Int64s,
+    Pointer,
+    Value,
+    Var,
+    cases,
+    constant,
+    isa,
+    loop,
+    minimum,
+    tile,
+)
+from .activations import round_rows
 from .operands import expand_block, expanded_block_bytes
+from .outliers import OUTLIER_BYTES, add_outlier, most_outliers
 from .product import Product
 from .results import store_results
 from .scheme import scheme_for
-from .tiles import STREAMS, add_expanded, add_packed
+from .tiles import STREAMS, TASK_ROWS, TOTALS_STRIDE, add_expanded, add_packed
 
-_PACKED_COLUMNS = 128
-_EXPANDED_BYTES = 12 << 10  # leaves most of the first-level cache to x
-_TASK_ROWS = 256
+_PACKED_COLUMNS = 128  # that one tile of rows takes, before the next reads the same weights
 _SMALLEST_TASK = 1 << 19  # products: about ten microseconds
 _ROUNDED_PER_TASK = 1 << 14
+_SHAPES = isa.shapes
 
 
 def plan_rounded(product: Product) -> Plan:
     """A plan of (panels, x, bias, out)."""
     layout, dtype, rows, skipped, width, columns, scale, add, threads = product
-    blocks, step = layout.blocks_in(columns), ceildiv(_ROUNDED_PER_TASK, columns)
-    edges, row_step = _share_out(rows, ceildiv(skipped + width, PANEL_ROWS), columns, threads)
-    parts, (panels, x, bias, out) = len(edges) - 1, arguments(4)
-    sizes = DTYPE_CODES[dtype], add, rows, skipped, width, blocks, parts, row_step
-    tasks = parts * ceildiv(rows, row_step)
-    jobs = (
-        round_rows(layout, dtype).job(ceildiv(rows, step), x, WORK, rows, columns, step),
-        _multiply(layout).job(tasks, WORK, panels, edges, bias, out, scale, *sizes),
+    blocks, room, work = layout.blocks_in(columns), most_outliers(columns), Workspace()
+    is_packed = rows <= _most_packed_rows(layout)
+    tile_rows = _SHAPES.packed_rows if is_packed else _SHAPES.quantized_rows
+    chunk = _chunk_blocks(layout, rows, blocks)
+    panel_count = ceildiv(skipped + width, PANEL_ROWS)
+    edges, row_step = _share_out(rows, tile_rows, panel_count, columns, threads)
+
+    panels, x, bias, out = arguments(4)
+    record_bytes = round_up(rows, tile_rows) * blocks * scheme_for(layout).record_size
+    rounded = [*map(work.take, (record_bytes, 8 * rows, 8 * rows, rows * room * OUTLIER_BYTES))]
+    step, parts = ceildiv(_ROUNDED_PER_TASK, columns), len(edges) - 1
+    rounding = round_rows(layout, dtype).job(
+        ceildiv(rows, step), x, *rounded, rows, columns, room, tile_rows, step
     )
-    return Plan(jobs, rows * (8 + blocks * scheme_for(layout).record_size))
+    multiplying = _multiply(layout).job(
+        parts * ceildiv(rows, row_step),
+        *(*rounded, panels, edges, bias, out),
+        *(scale, DTYPE_CODES[dtype], add, rows, skipped, width, blocks, room),
+        *(is_packed, tile_rows, chunk, parts, row_step),
+    )
+    return Plan([rounding, multiplying], work.nbytes)
 
 
-def _share_out(rows: int, panels: int, columns: int, threads: int) -> tuple[NDArray[np.int64], int]:
+def _most_packed_rows(layout: Layout) -> int:
+    """Up to here, decoding again for each tile costs less than a trip through scratch memory."""
+    return 3 * _SHAPES.packed_rows if layout.groups == 1 else 2
+
+
+def _chunk_blocks(layout: Layout, rows: int, blocks: int) -> int:
+    """How many blocks of a panel all the rows meet, before the next blocks are read."""
+    if rows > _most_packed_rows(layout):
+        size = _SHAPES.quantized_panels * expanded_block_bytes(layout)
+        return ceildiv(blocks, ceildiv(blocks, max(1, _SHAPES.expanded_bytes // size)))
+    return blocks if rows <= _SHAPES.packed_rows else layout.blocks_in(_PACKED_COLUMNS)
+
+
+def _share_out(
+    rows: int, tile_rows: int, panels: int, columns: int, threads: int
+) -> tuple[NDArray[np.int64], int]:
     """The panels at which tasks begin and end, and the number of rows in a task."""
     worthwhile = (rows + 1) * panels * PANEL_ROWS * columns // _SMALLEST_TASK
-    each = min(max(1, worthwhile // (8 * threads)), 4 if rows <= 32 else 16)
-    wanted, rounds = max(1, min(worthwhile, each * threads)), -(-panels // STREAMS)
-    parts = min(wanted, rounds)
+    tasks_per_thread = min(max(1, worthwhile // (8 * threads)), 4 if rows <= 32 else 16)
+    task_count = max(1, min(worthwhile, tasks_per_thread * threads))
+    panel_groups = ceildiv(panels, STREAMS)
+    parts = min(task_count, panel_groups)
     # Long tasks keep the prefetchers going, and short ones at the end let threads finish together.
-    power = 2 if 2 * threads <= parts < rounds else 1
-    edges = {rounds - rounds * left**power // parts**power for left in range(parts + 1)}
-    bands = max(-(-rows // _TASK_ROWS), wanted // parts)
-    row_step = -(-rows // (bands * TILE_ROWS)) * TILE_ROWS
+    taper = 2 if 2 * threads <= parts < panel_groups else 1
+    edges = {panel_groups - panel_groups * left**taper // parts**taper for left in range(parts + 1)}
+    bands = max(ceildiv(rows, TASK_ROWS), task_count // parts)
+    row_step = round_up(ceildiv(rows, bands), tile_rows)
     return np.array([min(STREAMS * edge, panels) for edge in sorted(edges)], np.int64), row_step
 
 
 @tile
-def _totals_of(totals: Pointer, stream: Value, row: Value, height: Value) -> Pointer:
-    """Totals are ordered by tile of rows, then by stream, then by row."""
-    top = row - row % TILE_ROWS
-    return (
-        totals
-        + (top * STREAMS + stream * minimum(height - top, TILE_ROWS) + row - top) * PANEL_ROWS
-    )
+def _clear(totals: Pointer, rows: Value, panels: Value) -> None:
+    for panel in loop(panels):
+        for row in loop(rows):
+            place = totals + panel * TOTALS_STRIDE + row * PANEL_ROWS
+            place.store(constant(0, np.float32, PANEL_ROWS))
 
 
-@tile
-def _clear(totals: Pointer, rows: Value) -> None:
-    for row in loop(rows):
-        (totals + row * PANEL_ROWS).store(constant(0, np.float32, PANEL_ROWS))
-
-
-def _few_rows(layout: Layout, most_rows: int) -> Callable[..., None]:
+def _few_rows(layout: Layout) -> Callable[..., None]:
     """A tile of rows times some blocks of every stream's panel."""
     record_size, packed_size = scheme_for(layout).record_size, panel_block_bytes(layout)
+    most_rows = min(_most_packed_rows(layout), _SHAPES.packed_rows)
 
     @tile
     def few_rows(
@@ -105,8 +138,10 @@ def _few_rows(layout: Layout, most_rows: int) -> Callable[..., None]:
 
 def _many_rows(layout: Layout) -> Callable[..., Pointer]:
     """A tile of rows times some expanded blocks. It prefetches, and returns how far that got."""
-    record_size, expanded_size = scheme_for(layout).record_size, expanded_block_bytes(layout)
-    share = panel_block_bytes(layout) // (layout.groups * STREAMS)  # of each stream, for a group
+    # Of each stream, for a group: all the passes over one chunk then fetch the whole of the next.
+    share = panel_block_bytes(layout) * _SHAPES.quantized_panels // (layout.groups * STREAMS)
+    fewest_passes = _most_packed_rows(layout) // _SHAPES.quantized_rows + 1
+    lines = max(1, round(share / fewest_passes / 64))
 
     @tile
     def many_rows(
@@ -120,18 +155,16 @@ def _many_rows(layout: Layout) -> Callable[..., Pointer]:
         gap: Value,
         passes: Value,
     ) -> Pointer:
-        fetched, pace = Var(constant(0, np.intp)), constant(share, np.intp) // passes
+        fetched, pace = Var(constant(0, np.intp)), ceildiv(constant(share, np.intp), passes)
 
         def prefetch() -> None:
-            for line in range(max(1, round(share / 64))):
+            for line in range(0, 64 * lines, 64):
                 for stream in range(STREAMS):
-                    (coming + fetched.value + gap * stream + 64 * line).prefetch(level=2)
+                    (coming + fetched.value + gap * stream + line).prefetch(level=2)
             fetched.value += pace
 
-        for rows in cases(height, range(1, TILE_ROWS + 1)):
-            for block in loop(blocks):
-                source, records = expanded + block * expanded_size, x + block * (rows * record_size)
-                add_expanded(layout, source, records, rows, totals, spare, prefetch)
+        for rows in cases(height, range(1, _SHAPES.quantized_rows + 1)):
+            add_expanded(layout, expanded, blocks, x, rows, totals, spare, prefetch)
         return coming + fetched.value
 
     return many_rows
@@ -139,24 +172,31 @@ def _many_rows(layout: Layout) -> Callable[..., Pointer]:
 
 @kernel
 def _multiply(layout: Layout) -> Task:
-    record_size = scheme_for(layout).record_size
+    """`out = scale * x @ w.T + bias`, from panels and from what `round_rows` wrote."""
+    record_size, tile_panels = scheme_for(layout).record_size, _SHAPES.quantized_panels
     packed_size, expanded_size = panel_block_bytes(layout), expanded_block_bytes(layout)
-    packed_chunk = -(-_PACKED_COLUMNS // layout.block_size)
-    expanded_chunk = max(1, _EXPANDED_BYTES // expanded_size)
-    # Up to here, decoding again for each tile costs less than a trip through scratch memory.
-    packed_rows = 3 * TILE_ROWS if layout.groups == 1 else min(2, TILE_ROWS)
-    few_rows, many_rows = _few_rows(layout, min(packed_rows, TILE_ROWS)), _many_rows(layout)
+    few_rows, many_rows = _few_rows(layout), _many_rows(layout)
 
     @tile
-    def expand(source: Pointer, out: Pointer, blocks: Value) -> None:
+    def expand(source: Pointer, gap: Value, panels: Value, blocks: Value, out: Pointer) -> None:
         for block in loop(blocks):
-            expand_block(layout, source + block * packed_size, out + block * expanded_size)
+            for panel in loop(tile_panels):
+                packed = source + minimum(panel, panels - 1) * gap + block * packed_size
+                expand_block(layout, packed, out + (block * tile_panels + panel) * expanded_size)
+
+    @tile
+    def add_outliers(outliers: Pointer, count: Value, panel: Pointer, totals: Pointer) -> None:
+        for index in loop(count):
+            add_outlier(layout, outliers + index * OUTLIER_BYTES, panel, totals)
 
     @njit
     def task(
         index: int,
-        expanded: Bytes,
-        work: Bytes,
+        scratch: Bytes,
+        records: Bytes,
+        factors: Doubles,
+        counts: Int64s,
+        outliers: Bytes,
         panels: Bytes,
         edges: Int64s,
         bias: Doubles,
@@ -168,59 +208,64 @@ def _multiply(layout: Layout) -> Task:
         skipped: int,
         width: int,
         blocks: int,
+        room: int,
+        is_packed: int,
+        tile_rows: int,
+        chunk: int,
         parts: int,
         row_step: int,
     ) -> None:
-        spare = (expanded + expanded_chunk * expanded_size).cast(np.int32)
-        totals = (spare + STREAMS * TILE_ROWS * PANEL_ROWS).cast(np.float32)
+        totals = scratch.cast(np.float32)
+        spare = totals + STREAMS * TOTALS_STRIDE
+        expanded = (spare + TOTALS_STRIDE).cast(np.uint8)
         top = index // parts * row_step
-        height = min(row_step, rows - top)
-        factors, x = work.cast(np.float64) + top, work + 8 * rows + top * blocks * record_size
+        bottom = min(top + row_step, rows)
+        passes, panel_size = ceildiv(bottom - top, tile_rows), blocks * packed_size
         first, stop = edges[index % parts], edges[index % parts + 1]
-        run, passes = -(-(stop - first) // STREAMS), -(-height // TILE_ROWS)
-        gap = run * blocks * packed_size
+        rounds = ceildiv(stop - first, STREAMS)
+        # Few rows want long streams of weights. Many want neighbouring panels, as `out` has them.
+        apart, advance = (rounds, 1) if passes <= 3 else (1, STREAMS)
+        at_once = STREAMS if is_packed else tile_panels
+        gap = apart * panel_size
 
-        for lead in range(first, first + run):
-            panel, streams = panels + lead * blocks * packed_size, -(-(stop - lead) // run)
-            _clear(totals, STREAMS * height)
-            if height <= packed_rows:
-                for start in range(0, blocks, packed_chunk):
-                    length, source = min(packed_chunk, blocks - start), panel + start * packed_size
-                    for row in range(0, height, TILE_ROWS):
-                        tall = min(TILE_ROWS, height - row)
-                        records = x + (row * blocks + start * tall) * record_size
-                        sums = _totals_of(totals, 0, row, height)
-                        few_rows(source, gap, streams, length, records, tall, sums, spare)
-            else:
-                for start in range(0, blocks, expanded_chunk):
-                    length, source = (
-                        min(expanded_chunk, blocks - start),
-                        panel + start * packed_size,
-                    )
-                    coming = source + expanded_chunk * packed_size
-                    for stream in range(streams):
-                        expand(source + stream * gap, expanded, length)
-                        for row in range(0, height, TILE_ROWS):
-                            tall = min(TILE_ROWS, height - row)
-                            records = x + (row * blocks + start * tall) * record_size
-                            sums = _totals_of(totals, stream, row, height)
+        for step in range(rounds):
+            lead = first + step * advance
+            streams = min(ceildiv(stop - lead, apart), STREAMS)
+            for piece in range(ceildiv(blocks, chunk)):
+                start = piece * chunk
+                length = min(chunk, blocks - start)
+                is_last = start + length == blocks
+                source = panels + lead * panel_size + start * packed_size
+                coming = source + length * packed_size + is_last * (advance - 1) * panel_size
+                for part in range(ceildiv(streams, at_once)):
+                    stream = part * at_once
+                    taken = min(at_once, streams - stream)
+                    if not is_packed:
+                        expand(source + stream * gap, gap, taken, length, expanded)
+                    for row_tile in range(passes):
+                        row = top + row_tile * tile_rows
+                        height = min(tile_rows, bottom - row)
+                        x = records + (row * blocks + start * height) * record_size
+                        sums = totals + stream * TOTALS_STRIDE + (row - top) * PANEL_ROWS
+                        if start == 0:
+                            _clear(sums, height, at_once)
+                        if is_packed:
+                            few_rows(source, gap, streams, length, x, height, sums, spare)
+                        else:
                             coming = many_rows(
-                                expanded, length, records, tall, sums, spare, coming, gap, passes
+                                expanded, length, x, height, sums, spare, coming, gap, passes
                             )
-            for row in range(height):
-                for stream in range(streams):
-                    sums = _totals_of(totals, stream, row, height)
-                    left = (lead + stream * run) * PANEL_ROWS - skipped
-                    store_results(
-                        sums,
-                        factors[row] * scale,
-                        bias,
-                        out,
-                        dtype_code,
-                        add,
-                        top + row,
-                        left,
-                        width,
-                    )
+                        for each in range(row, row + is_last * height):
+                            listed = outliers + each * room * OUTLIER_BYTES
+                            for place in range(taken):
+                                panel = lead + (stream + place) * apart
+                                cell = sums + place * TOTALS_STRIDE + (each - row) * PANEL_ROWS
+                                add_outliers(
+                                    listed, counts[each], panels + panel * panel_size, cell
+                                )
+                                left, factor = panel * PANEL_ROWS - skipped, factors[each] * scale
+                                store_results(
+                                    cell, factor, bias, out, dtype_code, add, each, left, width
+                                )
 
     return task

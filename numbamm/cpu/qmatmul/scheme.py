@@ -2,15 +2,22 @@
 
 import functools
 
+import numpy as np
+
 from ...formats.layout import Layout
 from ...formats.levels import integer_levels
 from ..simd import isa
+
+SHIFTER = np.float32(1.5 * 2**23)  # beside which a float32 counts in ones
+_FINE_SEGMENT = 64
 
 
 class Scheme:
     """A format's weights as small integers, and the record that holds a block of activations.
 
-    A record is a float32 scale, followed by the fields at the byte offsets named here.
+    Groups are numbered by their places in `Layout.group_order`, here and in the tiles.
+    A segment is the part of a block whose activations share a scale. A record is each segment's
+    scale as float32, followed by the fields at the byte offsets named here.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -25,11 +32,23 @@ class Scheme:
         self.spans = layout.group_size // dot.span  # in a group
         self.steps = layout.group_size // 4 * dot.operands_per_word  # in a group
         self.minimum_pairs = layout.groups // 2 if layout.minimums else 0
+        # In a group. Where groups have scales, those take the spare units.
+        self.pairs = 0 if layout.scales or layout.float_scale else dot.pairs
+        self.peak = (255 - int(highest - lowest)) // 2 if self.pairs else 127  # of rounded x
+        # A sum is a float already if it starts from the bits of `SHIFTER`, which spares an adder.
+        # Taking `SHIFTER * d` off again is exact only if `d` has fewer digits than a float32.
+        is_short = self.unit == 1 and layout.fields[0] != np.float32
+        self.is_shifted = bool(self.pairs) and layout.groups == 1 and is_short
+        # With one scale for 256 activations, x would lose more than weights of 6 bits do.
+        is_fine = layout.bits >= 6 and not layout.from_grid and not layout.dmin
+        self.segments = layout.block_size // _FINE_SEGMENT if is_fine and layout.scales else 1
+        self.segment_groups = layout.groups // self.segments
 
-        self.starts = 4  # a uint32 for each span, if the dot has an offset
+        self.starts = 4 * self.segments  # a uint32 for each span, if the dot has an offset
+        self.paired_starts = self.starts + 4 * layout.groups * self.spans * bool(dot.offset)
         # With minimums, each group's sum as int16, in the order 0 2 1 3; with only `dmin`, the
         # block's as float32.
-        self.sums = self.starts + 4 * layout.groups * self.spans * bool(dot.offset)
+        self.sums = self.paired_starts + 4 * layout.groups * bool(self.pairs)
         self.operands = self.sums + 4 * (self.minimum_pairs or bool(layout.dmin))
         self.record_size = self.operands + 4 * layout.groups * self.steps
 

@@ -68,7 +68,7 @@ class _WideDot(ByteDot):
 class Avx2(Native):
     name = "avx2"
     features: tuple[str, ...] = ("avx2", "fma", "f16c")
-    shapes = Shapes(vector_bytes=32, registers=16, quantized_rows=4)
+    shapes = Shapes(vector_bytes=32, registers=16, packed_rows=4, quantized_rows=4)
     spins_per_microsecond = 40
     _register = "x"
 

@@ -21,7 +21,14 @@ class Avx512(AvxVnni):
     name = "avx512"
     features: tuple[str, ...] = (*Avx2.features, *_EXTENSIONS)
     shapes = Shapes(
-        vector_bytes=64, registers=32, quantized_rows=8, dense_rows=12, second_cache=1 << 20
+        vector_bytes=64,
+        registers=32,
+        packed_rows=8,
+        quantized_rows=6,
+        quantized_panels=2,
+        expanded_bytes=24 << 10,
+        dense_rows=12,
+        second_cache=1 << 20,
     )
     _register = "v"
 

@@ -7,7 +7,7 @@ from .avx2 import Avx2
 from .portable import ByteDot
 
 
-class _VnniDot(ByteDot):
+class VnniDot(ByteDot):
     """vpdpbusd, whose weights are unsigned."""
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
@@ -20,4 +20,4 @@ class AvxVnni(Avx2):
     features: tuple[str, ...] = (*Avx2.features, "avxvnni")
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
-        return _VnniDot(group_size, -lowest)
+        return VnniDot(group_size, -lowest)

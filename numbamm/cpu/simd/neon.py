@@ -36,7 +36,7 @@ def _bytes_of(word_indices: Value) -> Value:
 class Neon(Native):
     name = "neon"
     features = ("dotprod",)
-    shapes = Shapes(vector_bytes=16, registers=32, quantized_rows=4, dense_vectors=4)
+    shapes = Shapes(vector_bytes=16, registers=32, packed_rows=4, quantized_rows=4, dense_vectors=4)
     spins_per_microsecond = 80
     _register = "w"
 

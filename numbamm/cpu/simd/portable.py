@@ -38,14 +38,15 @@ class ByteDot:
     """Sums of products of small integer weights and int8 activations, four to a 32-bit lane.
 
     A sum over `span` columns is `start`, then `add` for each operand in turn, then `finish`. It is
-    exact. Weights are given as bytes with `offset` added.
+    exact. Weights are given as bytes with `offset` added. Where it pays, so many `pairs` of a
+    span's steps take one `add` each, as `qmatmul.pairs` describes.
     """
 
     operands_per_word = 1
     unscaled_unit = 1.0  # what `finish` counts in when it has no scale
 
-    def __init__(self, span: int, offset: int = 0) -> None:
-        self.span, self.offset = span, offset
+    def __init__(self, span: int, offset: int = 0, pairs: int = 0) -> None:
+        self.span, self.offset, self.pairs = span, offset, pairs
 
     def weights(self, words: Value) -> list[Value]:
         """The uint32 operands that words of four weights become."""
@@ -64,7 +65,8 @@ class ByteDot:
 
     def add(self, total: Value, weights: Value, activations: Value) -> Value:
         # Each product fits int16, and no step moves a value to another lane.
-        codes, x = weights.view(np.uint16 if self.offset else np.int16), activations.view(np.int16)
+        codes = weights.view(np.uint16 if self.offset or self.pairs else np.int16)
+        x = activations.view(np.int16)
         for shift in 8, 0:
             products = (codes << shift >> 8).view(np.int16) * (x << shift >> 8)
             pairs = products.view(np.int32)
@@ -85,7 +87,10 @@ class Shapes(NamedTuple):
 
     vector_bytes: int
     registers: int
-    quantized_rows: int  # of x, that meet a panel at once
+    packed_rows: int  # of x, that meet weights as they are decoded in registers
+    quantized_rows: int  # of x, that meet weights that were decoded beforehand
+    quantized_panels: int = 1  # that those rows meet at once
+    expanded_bytes: int = 12 << 10  # of such weights; the rest of the first-level cache is for x
     dense_rows: int = 6
     dense_vectors: int = 2
     second_cache: int = 512 << 10  # bytes for each core, on the smallest of its kind
@@ -94,7 +99,7 @@ class Shapes(NamedTuple):
 class Portable:
     name = "portable"
     features: tuple[str, ...] = ()  # that the processor must have, by LLVM's names
-    shapes = Shapes(vector_bytes=16, registers=16, quantized_rows=2)
+    shapes = Shapes(vector_bytes=16, registers=16, packed_rows=2, quantized_rows=2)
     spins_per_microsecond = 500  # of a loop around `relax`, roughly
     matrix_unit: type[MatrixUnit] | None = None
     by_default = True  # or else only when `NUMBAMM_ISA` names it

@@ -7,12 +7,13 @@ from .amx import Amx
 from .avx2 import Avx2
 from .avx512 import Avx512
 from .avx512_vbmi import Avx512Vbmi
+from .avx512_zen import Avx512Zen
 from .avx_vnni import AvxVnni
 from .matrix_unit import MatrixUnit
 from .neon import Neon
 from .portable import ByteDot, Portable
 
-_BEST_FIRST = Amx(), Avx512Vbmi(), Avx512(), AvxVnni(), Avx2(), Neon(), Portable()
+_BEST_FIRST = Amx(), Avx512Zen(), Avx512Vbmi(), Avx512(), AvxVnni(), Avx2(), Neon(), Portable()
 
 
 class Emulated(Portable):
@@ -24,7 +25,7 @@ class Emulated(Portable):
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         real = self._real.byte_dot(lowest, highest, group_size)
-        return ByteDot(real.span, real.offset)
+        return ByteDot(real.span, real.offset, real.pairs)
 
 
 def _choose(wanted: str) -> Portable:

@@ -1,0 +1,15 @@
+"""AVX-512 on AMD from Zen 4, whose four vector units all add, though only two multiply."""
+
+from .avx512_vbmi import Avx512Vbmi
+from .avx_vnni import VnniDot
+from .portable import ByteDot
+
+
+class Avx512Zen(Avx512Vbmi):
+    name = "avx512-zen"
+    features = (*Avx512Vbmi.features, "sse4a")  # only AMD has it
+
+    def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
+        """Pairing half of the steps keeps all four busy. Wide codes leave x too little room."""
+        pairs = group_size // 16 if highest - lowest < 32 else 0
+        return VnniDot(group_size, -lowest, pairs)
