@@ -289,7 +289,7 @@ class LanguageModel:
             )
         is_chat = not isinstance(prompt, str) and any(isinstance(m, Mapping) for m in prompt)
         if is_chat:
-            tokens = self._template.tokens(call, prompt, chat_options or {})
+            tokens = self._template.tokens(call, list(prompt), chat_options or {})
         elif isinstance(prompt, str):
             tokens = self.encode(prompt)
         else:

@@ -130,7 +130,7 @@ def test_between_containers_and_over_the_input(run, weights, tmp_path):
     assert_same(second[DOWN], nmm.quantize(nmm.dequantize(first[DOWN]), "q4_k"))
     assert_same(second[QUERY], first[QUERY])
     assert "Quantized again" in report
-    nmm.save(tmp_path / "m.safetensors", weights)
+    nmm.save(tmp_path / "m.safetensors", weights, metadata={})
     assert "not a llama.cpp model" in run("--format=q4_0", source=tmp_path / "m.safetensors")[1]
 
 
@@ -168,13 +168,19 @@ def test_act_order_becomes_gguf_with_its_columns_in_place(run, tmp_path):
 
 
 def test_biases_and_unexplained_scales_are_not_quantized(run, tmp_path, rng):
-    stored = raw("gptq-4bit")[1] | {"experts.up_bias": rng.standard_normal((4, 64), np.float32)}
+    stored = {"layer.ids": np.ones((4, 64), np.int8), "layer.table": np.ones((4, 64), "f4")}
+    stored["experts.up_bias"] = rng.standard_normal((4, 64), np.float32)
     folder = write(tmp_path / "in", None, stored | {"head.weight": np.ones((4, 64), "f4")})
     tensors, report = run("--format=q8_0", source=folder, to="m.safetensors")
     for name, array in stored.items():
         np.testing.assert_array_equal(tensors[name], array, strict=True)
     assert tensors["head.weight"].format == "q8_0"
-    assert "no config explains:\n  layer.scales\n" in report
+    assert "no config explains:\n  layer.table\n" in report
+
+
+def test_a_makers_codes_without_their_config_are_refused(refused, tmp_path):
+    folder = write(tmp_path / "in", None, raw("gptq-4bit")[1])
+    refused("no config explains", "--format=q8_0", source=folder)
 
 
 @pytest.mark.parametrize(

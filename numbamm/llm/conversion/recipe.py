@@ -48,7 +48,8 @@ class Choice(NamedTuple):
 
 
 def is_llama_cpp_model(metadata: Mapping[str, Any]) -> bool:
-    return f"{metadata.get('general.architecture')}.block_count" in metadata
+    layers = metadata.get(f"{metadata.get('general.architecture')}.block_count")
+    return isinstance(layers, int | np.integer)  # through safetensors, it has become text
 
 
 def writable_formats(to_gguf: bool) -> list[str]:
