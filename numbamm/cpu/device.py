@@ -124,6 +124,15 @@ class CpuDevice:
             return _plan_unpacked(weight, rows, dtype, scale, has_bias, threads).given(matrix)
         return dense.plan_packed(matrix, rows, hop or matrix.shape[1], add, threads)
 
+    def backward(
+        self, matrix: Quantized, rows: int, dtype: np.dtype[Any], scale: float = 1.0
+    ) -> Plan:
+        (layout, panels, skipped, _, _), order = matrix.panel_rows(), matrix.storage.order
+        weights = layout, skipped, matrix.shape, order is not None
+        return dense.plan_backward(*weights, rows, dtype, scale, thread_count()).given(
+            panels, order
+        )
+
     def experts(
         self,
         stack: Any,

@@ -134,6 +134,11 @@ class Device(Protocol):
         and overlap, which makes this a convolution. A float array as it lies can't `add`.
         """
 
+    def backward(
+        self, matrix: Quantized, rows: int, dtype: np.dtype[Any], scale: float = 1.0
+    ) -> Plan:
+        """(g, out): `out = scale * (g @ matrix)`. Both have this float dtype, and g stays in it."""
+
     def experts(
         self,
         stack: Matrix,

@@ -17,15 +17,13 @@ from ..formats.table import find_layout
 from .arguments import as_array, check_type, float_dtype, integer
 from .indexing import select_rows
 
-_USE_TRANSPOSE = "a QuantizedArray has shape (N, K): write x @ q.T, or qmatmul(x, q)"
-
 
 class QuantizedArray:
     """An immutable array of weights of shape (..., N, K), quantized in blocks along K.
 
-    Get one from `quantize`, `load` or `QuantizedArray.from_blocks`. `x @ q.T` multiplies by it and
-    `np.asarray(q)` dequantizes it. Any axis but K can be indexed; as in NumPy, a run of
-    neighbouring rows shares the memory of the whole.
+    Get one from `quantize`, `load` or `QuantizedArray.from_blocks`. `x @ q.T`, `g @ q` and `q @ v`
+    multiply by it, and `np.asarray(q)` dequantizes it. Any axis but K can be indexed; as in NumPy,
+    a run of neighbouring rows shares the memory of the whole.
 
     Examples
     --------
@@ -196,10 +194,15 @@ class QuantizedArray:
         floats: NDArray[Any] = on_host(dequantize(self))
         return floats.astype(np.float32 if dtype is None else dtype, copy=False)
 
-    def __matmul__(self, other: Any) -> NoReturn:
-        raise TypeError(_USE_TRANSPOSE)
+    def __matmul__(self, v: ArrayLike) -> Any:
+        from .matmul import matmul  # that module needs this one
 
-    __rmatmul__ = __matmul__
+        return matmul(self, v)
+
+    def __rmatmul__(self, g: ArrayLike) -> Any:
+        from .matmul import matmul  # that module needs this one
+
+        return matmul(g, self)
 
     def __eq__(self, other: object) -> NoReturn:
         raise TypeError("a QuantizedArray can't be compared; compare dequantize(q), or use `is`")

@@ -10,10 +10,20 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ..device.choice import CPU, blocks, can_fill, device_for
 from ..device.host import has_dense_kernel, thread_count
 from ..device.protocol import Device, Plan, Strided
-from .arguments import BFLOAT16, FLOAT_DTYPES, GPU_DTYPES, native, operand, output, real_number
+from .arguments import (
+    BFLOAT16,
+    FLOAT_DTYPES,
+    GPU_DTYPES,
+    Array,
+    float_operand,
+    native,
+    operand,
+    output,
+    real_number,
+)
 from .array import QuantizedArray, Transposed
 from .matmul_rules import batch_shape, check_cast, may_overlap_itself, product_dtype, refuse_scale
-from .qmatmul import qmatmul
+from .qmatmul import qmatmul, run_product
 
 _DType: TypeAlias = np.dtype[Any]
 
@@ -43,8 +53,9 @@ def matmul(
     ----------
     a, b : array_like
         Vectors, matrices, or stacks of matrices that broadcast. Anything that offers `__array__`,
-        the buffer protocol or DLPack is read without a copy. `b` may be `q.T` for a
-        `QuantizedArray`, which makes this `qmatmul(a, q)`.
+        the buffer protocol or DLPack is read without a copy. One of them may be a `QuantizedArray`
+        of shape (N, K), which stays packed. `x @ q.T` and `q @ v` are `qmatmul`. `g @ q` is the
+        backward product, in which g stays in floats. The result has the other operand's dtype.
     out : ndarray, optional
         Where to put the result. It has the result's shape, and may overlap `a` or `b`.
     dtype : dtype, optional
@@ -78,9 +89,11 @@ def matmul(
     first, second, target = a, b, None if out is None else output("matmul", out)
     if blocks or not type(a) is type(b) is np.ndarray or target is not out:
         if isinstance(b, Transposed):
-            return _times_quantized(a, b.T, out, dtype, scale)
+            return qmatmul(_as_floats("a", a, dtype), b.T, out, scale=scale)
         if isinstance(b, QuantizedArray):
-            raise TypeError("matmul: a QuantizedArray q has shape (N, K); write matmul(x, q.T)")
+            return _times_quantized(_as_floats("a", a, dtype), b, out, scale)
+        if isinstance(a, QuantizedArray):
+            return _quantized_times(a, _as_floats("b", b, dtype), out, scale)
         device = device_for("matmul", a, b, out)
         first, second = operand("matmul", "a", a), operand("matmul", "b", b)
     return _multiply(device, first, second, target, out, dtype, scale)
@@ -117,17 +130,50 @@ def _multiply(
     return out
 
 
-def _times_quantized(
-    x: Any, q: QuantizedArray, out: Any, dtype: _DType | None, scale: float | None
-) -> Any:
-    array = operand("matmul", "a", x)
-    if dtype is not None:
-        if dtype not in FLOAT_DTYPES:
-            raise TypeError(f"matmul: with q.T, dtype must be a float dtype, got {dtype}")
-        check_cast("a", array.dtype, dtype)
-        with device_for("matmul", array) as device:
-            array = device.contiguous(array, dtype)
-    return qmatmul(array, q, out, scale=scale)
+def _as_floats(name: str, value: Any, dtype: _DType | None) -> Array:
+    """What a `QuantizedArray` is multiplied by."""
+    if dtype is None:
+        return float_operand("matmul", name, value)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"matmul: with a QuantizedArray, dtype must be a float dtype, got {dtype}")
+    array = operand("matmul", name, value)
+    check_cast(name, array.dtype, dtype)
+    with device_for("matmul", array) as device:
+        return device.contiguous(array, dtype)
+
+
+def _times_quantized(g: Array, q: QuantizedArray, out: Any, scale: float | None) -> Any:
+    """`g @ q`, the backward product."""
+    if q.ndim != 2 or g.shape[-1:] != q.shape[:1]:
+        raise ValueError(
+            f"matmul: g @ q takes shapes (..., N) and (N, K), got {g.shape} and {q.shape};"
+            " a layer's own product is x @ q.T"
+        )
+    device = device_for("matmul", g, out, resident=q)
+    factor = 1.0 if scale is None else scale
+
+    def multiply(g: Array, result: Array) -> None:
+        if g.size:
+            device.backward(q._matrix, g.size // len(q), result.dtype, factor)(g, result)
+        else:
+            device.fill(result, np.array(0.0 * factor))
+
+    return run_product("matmul", device, multiply, g, None, (*g.shape[:-1], q.shape[1]), out)
+
+
+def _quantized_times(q: QuantizedArray, v: Array, out: Any, scale: float | None) -> Any:
+    """`q @ v`, which is `qmatmul` of v's columns."""
+    if q.ndim != 2 or v.shape[-2:][:1] != q.shape[1:]:
+        raise ValueError(
+            f"matmul: q @ v takes (N, K) and (K,) or (..., K, M), got {q.shape} and {v.shape}"
+        )
+    if v.ndim == 1:
+        return qmatmul(v, q, out, scale=scale)
+    if out is None:
+        return qmatmul(v.swapaxes(-1, -2), q, scale=scale).swapaxes(-1, -2)
+    target = output("matmul", out, (*v.shape[:-2], len(q), v.shape[-1]))
+    qmatmul(v.swapaxes(-1, -2), q, target.swapaxes(-1, -2), scale=scale)
+    return out
 
 
 def _with_numpy(a: NDArray[Any], b: NDArray[Any], dtype: _DType, scale: float | None) -> Any:

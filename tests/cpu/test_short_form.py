@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import numbamm as nmm
 from numbamm.cpu.simd import isa
@@ -38,7 +39,9 @@ def test_floats(name, rng):
     assert nmse(nmm.qmatmul(x, q, exact=True), x.astype(float) @ values.T) < 1e-10
 
 
-@pytest.mark.parametrize(("dtype", "result"), [("f4", "f4"), ("f8", "f8"), ("i1", "i4")])
+@pytest.mark.parametrize(
+    ("dtype", "result"), [("f4", "f4"), ("f8", "f8"), ("i1", "i4"), (bfloat16, "f4")]
+)
 def test_dense(dtype, result, rng):
     for rows, columns, depth in rng.integers(1, [30, 150, 700], (60, 3)):
         a, b = rng.integers(-128, 128, (rows, depth)), rng.integers(-128, 128, (depth, columns))

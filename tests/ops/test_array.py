@@ -151,8 +151,6 @@ def test_from_blocks_refuses(blocks, name, shape, error):
 def test_nothing_dequantizes_by_accident(experts):
     q, x = experts[0][0], np.ones((2, 21))
     for misuse in (
-        lambda: x @ q,
-        lambda: q @ x,
         lambda: q + 1,
         lambda: np.exp(q),
         lambda: np.dot(x, q.T),

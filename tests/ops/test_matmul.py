@@ -15,7 +15,15 @@ FLOATS = [np.float32, np.float64, np.float16, bfloat16]
 MAIN = [*FLOATS, np.int8]
 LENGTHS = [1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 24, 31, 32, 33, 47, 64, 65, 130, 397]
 # One for each path and orientation: rows, depth, columns.
-SHAPES = [(1, 300, 70), (3, 301, 45), (16, 333, 50), (50, 333, 7), (41, 801, 53), (5, 3, 2)]
+SHAPES = [
+    (1, 300, 70),
+    (3, 301, 45),
+    (16, 333, 50),
+    (50, 333, 7),
+    (41, 801, 53),
+    (5, 3, 2),
+    (19, 1028, 83),
+]
 
 
 def random(rng, shape, dtype):
@@ -149,6 +157,7 @@ def test_nan_and_infinity_spread_as_in_numpy(rng, dtype, shape):
     ("a_dtype", "b_dtype", "dtype"),
     [
         ("u1", "i1", None),
+        ("u1", "i1", "i4"),
         ("u1", "u1", "i4"),
         ("i1", "i1", None),
         ("u2", "u2", "u4"),
@@ -236,6 +245,25 @@ def test_sums_are_wide(rows):
         for b in both_orders(np.full((1041, 40), value, dtype)):
             got = nmm.matmul(np.full((rows, 1041), value, dtype), b, dtype=np.int32)
             assert np.all(got == 1041 * value * value)
+
+
+@pytest.mark.parametrize("shape", [(40, 70, 150), (21, 1100, 150)])
+def test_bfloat16_keeps_subnormal_factors_products_and_sums(rng, set_threads, shape):
+    """The processors' own bfloat16 instructions flush all three. Every sum here is exact."""
+    m, k, n = shape
+    for a_power, b_power in (-133, 100), (100, -133), (-70, -70), (-64, -63), (-126, 0):
+        a, b = (rng.integers(-3, 4, size).astype(float) for size in ((m, k), (k, n)))
+        a[rng.integers(m)] *= 2.0**a_power
+        b[:, rng.integers(n)] *= 2.0**b_power
+        for threads, right in zip((1, 3), both_orders(b.astype(bfloat16)), strict=True):
+            set_threads(threads)
+            assert_array_equal(nmm.matmul(a.astype(bfloat16), right, dtype=np.float32), a @ b)
+
+
+def test_bfloat16_sums_that_cancel_to_a_subnormal():
+    a, b = np.zeros((20, 2), bfloat16), np.zeros((2, 20), bfloat16)
+    a[:], b[:] = np.array([129, 130]) * 2.0**-64, np.array([[129], [-128]]) * 2.0**-63
+    assert np.all(nmm.matmul(a, b, dtype=np.float32) == 2.0**-127)
 
 
 def test_scale_beyond_float32():
@@ -330,10 +358,17 @@ def test_quantized_weights_go_to_qmatmul(rng):
     assert nmm.matmul(x, q.T, out, scale=2) is out
     assert_array_equal(out, nmm.qmatmul(x, q, scale=2))
     assert nmm.matmul(x.astype(np.float16), q.T, dtype=np.float32).dtype == np.float32
-    with pytest.raises(TypeError, match=r"matmul\(x, q.T\)"):
+    assert_array_equal(q @ x[0], nmm.qmatmul(x[0], q))
+    assert_array_equal(q @ np.stack([x.T, -x.T]), nmm.qmatmul(np.stack([x, -x]), q).mT)
+    out = np.empty((20, 3), np.float32)
+    assert nmm.matmul(q, x.T, out, scale=2) is out
+    assert_array_equal(out, nmm.qmatmul(x, q, scale=2).T)
+    with pytest.raises(ValueError, match=r"^matmul: .*got \(3, 32\) and \(20, 32\).*x @ q.T"):
         nmm.matmul(x, q)
+    with pytest.raises(ValueError, match=r"^matmul: .*got \(20, 32\) and \(3, 32\)"):
+        nmm.matmul(q, x)
     with pytest.raises(TypeError, match="dense"):
-        nmm.matmul(q, x.T)
+        nmm.matmul(q, q.T)
     with pytest.raises(TypeError, match="float dtype"):
         nmm.matmul(x, q.T, dtype=np.int32)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from ..._integers import ceildiv
 from ..simd import Pointer, Value, constant, isa, minimum, register_dtype, stack
 
 DType: TypeAlias = np.dtype[Any]
@@ -26,11 +27,13 @@ def is_supported(dtype: DType) -> bool:
 class Arithmetic:
     """The dtype of the factors and that of their sums.
 
-    A word is as wide as a sum. It holds one factor, or two that are neighbours in depth.
+    A word is as wide as a sum. It holds one factor, or several that are neighbours in depth.
     """
 
     factor: DType
     sum: DType
+    flips_b: bool = False  # see `narrow.ByteDots`
+    on_matrix_unit: bool = False
 
     @classmethod
     def choose(cls, a: DType, b: DType, result: DType) -> "Arithmetic":
@@ -43,7 +46,8 @@ class Arithmetic:
         return cls(np.dtype(np.int16 if short else np.int32), np.dtype(np.int32))
 
     def __str__(self) -> str:
-        return f"{self.factor} into {self.sum}"
+        flipped = " flipped" if self.flips_b else ""
+        return f"{self.factor}{flipped} into {self.sum}"
 
     @cached_property
     def word_bytes(self) -> int:
@@ -58,7 +62,7 @@ class Arithmetic:
         return isa.vector_bytes // self.sum.itemsize
 
     def words(self, depth: Any) -> Any:
-        return (depth + (self.word_depth - 1)) // self.word_depth
+        return ceildiv(depth, self.word_depth)
 
     def zeros(self) -> Value:
         return constant(0, self.sum, self.lanes)
@@ -77,15 +81,19 @@ class Reader:
     arithmetic: Arithmetic
     stored: DType
     rounding: DType | None  # a 16-bit float that was asked for and can't hold every element
+    flips: bool = False  # the top bit of each byte
 
     @classmethod
-    def choose(cls, arithmetic: Arithmetic, stored: DType, result: DType) -> "Reader":
+    def choose(cls, arithmetic: Arithmetic, stored: DType, result: DType, is_b: bool) -> "Reader":
+        if arithmetic.word_depth > 1 and stored == ml_dtypes.bfloat16:
+            return cls(arithmetic, arithmetic.factor, None)  # as bits
         rounds = register_dtype(result) != result and not np.can_cast(stored, result)
-        return cls(arithmetic, stored, result if rounds else None)
+        return cls(arithmetic, stored, result if rounds else None, is_b and arithmetic.flips_b)
 
     def __str__(self) -> str:
         rounding = "" if self.rounding is None else f" rounded to {self.rounding}"
-        return f"{describe(self.stored)}{rounding} as {self.arithmetic}"
+        flipped = " flipped" if self.flips else ""
+        return f"{describe(self.stored)}{rounding}{flipped} as {self.arithmetic}"
 
     def factors(self, source: Pointer, count: int) -> Value:
         """Adjacent elements, or a scalar if `count` is 0."""
@@ -97,17 +105,27 @@ class Reader:
             values = rounded(values, self.rounding)
         return values.to(self.arithmetic.factor)
 
+    def is_plain(self) -> bool:
+        """Whether adjacent elements are words as they lie."""
+        return self.stored == self.arithmetic.factor and self.rounding is None
+
     def along(self, source: Pointer) -> Value:
         """A vector of words from one line, whose elements are adjacent."""
         arithmetic = self.arithmetic
-        return self.factors(source, arithmetic.lanes * arithmetic.word_depth).view(arithmetic.sum)
+        return self._words(self.factors(source, arithmetic.lanes * arithmetic.word_depth))
 
-    def across(self, source: Pointer, deeper: Pointer, lines: int) -> Value:
-        """One word from each of some adjacent lines. A pair's second half is at `deeper`."""
-        words = self.factors(source, lines).to(self.arithmetic.sum)
-        if self.arithmetic.word_depth == 2:
-            words = words & 0xFFFF | self.factors(deeper, lines).to(self.arithmetic.sum) << 16
-        return words
+    def across(self, runs: list[Pointer], lines: int) -> Value:
+        """One word from each of some adjacent lines. `runs` has an address for each factor."""
+        if len(runs) == 1:
+            return self.factors(runs[0], lines)
+        size = self.arithmetic.factor.itemsize
+        first, *others = (self.factors(run, lines).view(f"u{size}").to(np.uint32) for run in runs)
+        for place, factors in enumerate(others, 1):
+            first |= factors << 8 * size * place
+        return self._words(first)
+
+    def _words(self, bits: Value) -> Value:
+        return (bits.view(np.uint32) ^ 0x80808080 if self.flips else bits).view(self.arithmetic.sum)
 
 
 def rounded(values: Value, dtype: DType) -> Value:

@@ -13,6 +13,7 @@ from .sizes import LINE
 
 class Path(enum.Enum):
     PACKED = enum.auto()
+    TALL = enum.auto()
     DOTS = enum.auto()
     SWEEPS = enum.auto()
 
@@ -49,6 +50,8 @@ def choose_blocks(
     work = batch * (max(rows, sizes.READING_COST) * columns * max(depth, 1) + sizes.PRODUCT_COST)
     threads = max(min(threads, work // sizes.THREAD_WORK), 1)
     task_batch = ceildiv(batch, 2 * sizes.TASKS_PER_THREAD * threads) if threads > 1 else batch
+    if path is Path.TALL:
+        return _tall_blocks(arithmetic, shape, task_batch, holds_sums, threads)
     if path is Path.PACKED:
         return _packed_blocks(arithmetic, shape, task_batch, holds_sums, threads)
     return _skinny_blocks(arithmetic, path, shape, task_batch, holds_sums, threads)
@@ -58,22 +61,23 @@ def _packed_blocks(
     arithmetic: Arithmetic, shape: Shape, task_batch: int, holds_sums: bool, threads: int
 ) -> Blocks:
     size, width = arithmetic.word_bytes, sizes.TILE_VECTORS * arithmetic.lanes
-    words = even_step(arithmetic.words(shape.depth), sizes.BLOCK_DEPTH[size], LINE // size)
-    panel_stride = _odd_lines(words * width * size)
-    most_step = min(sizes.B_BLOCK_BYTES // (words * width * size), 64) * width
-    packed_a, a_stride = most_step // width * panel_stride, packed_row_bytes(arithmetic)
+    height = sizes.MATRIX_ROWS if arithmetic.on_matrix_unit else sizes.TILE_ROWS
+    words = even_step(arithmetic.words(shape.depth), sizes.BLOCK_DEPTH[size], sizes.DEPTH_UNIT)
+    panel_stride = _odd_lines((words + 1) * arithmetic.lanes * size)  # a spare word: see `backward`
+    most_step = min(sizes.B_BLOCK_BYTES // (words * width * size), sizes.MOST_TILES_ACROSS) * width
+    packed_a, a_stride = most_step // arithmetic.lanes * panel_stride, packed_row_bytes(arithmetic)
 
     room = SCRATCH_BYTES - packed_a
     most_rows = (room if holds_sums else room // 3) // a_stride
     if shape.columns <= most_step and shape.rows > 4 * sizes.NARROW_BLOCK_ROWS:
         most_rows = min(most_rows, sizes.NARROW_BLOCK_ROWS)
-    rows = even_step(shape.rows, most_rows, sizes.TILE_ROWS)
+    rows = even_step(shape.rows, most_rows, height)
     most_columns = (room // rows - a_stride - 2 * LINE) // size
     columns = even_step(shape.columns, shape.columns + width if holds_sums else most_columns, width)
 
     task = Shape(task_batch, rows, columns, words * arithmetic.word_depth)
     if threads > 1:
-        task = _shared(shape, task, width, threads)
+        task = _shared(shape, task, height, width, threads)
     return Blocks(
         task=task,
         column_step=even_step(task.columns, most_step, width),
@@ -85,7 +89,30 @@ def _packed_blocks(
     )
 
 
-def _shared(shape: Shape, largest: Shape, width: int, threads: int) -> Shape:
+def _tall_blocks(
+    arithmetic: Arithmetic, shape: Shape, task_batch: int, holds_sums: bool, threads: int
+) -> Blocks:
+    """Steps are as deep as the second cache allows, since each is one run of a row of A."""
+    size, lanes = arithmetic.word_bytes, arithmetic.lanes
+    columns = round_up(shape.columns, lanes)
+    most_words = min(sizes.B_BLOCK_BYTES // (columns * size), sizes.MOST_TALL_DEPTH)
+    words = even_step(arithmetic.words(shape.depth), most_words, sizes.DEPTH_UNIT)
+    panel_stride, sums_stride = _odd_lines(words * lanes * size), _odd_lines(columns * size)
+    sums = columns // lanes * panel_stride
+    down = round_up(ceildiv(shape.rows, sizes.MOST_TALL_ROWS), ceildiv(threads, shape.batch))
+    rows = round_up(ceildiv(shape.rows, down), sizes.TILE_ROWS)
+    return Blocks(
+        task=Shape(task_batch, rows, columns, words * arithmetic.word_depth),
+        column_step=columns,
+        panel_stride=panel_stride,
+        packed_a=0,
+        packed_a_stride=0,
+        sums=sums,
+        sums_stride=0 if holds_sums else sums_stride,
+    )
+
+
+def _shared(shape: Shape, largest: Shape, height: int, width: int, threads: int) -> Shape:
     """The task that ends soonest. Smaller ones share out more evenly, but each packs for itself."""
 
     def time(task: Shape) -> float:
@@ -98,7 +125,7 @@ def _shared(shape: Shape, largest: Shape, width: int, threads: int) -> Shape:
     least_across = ceildiv(shape.columns, largest.columns)
     tasks = []
     for down in range(least_down, least_down + threads + 1):
-        rows = round_up(ceildiv(shape.rows, down), sizes.TILE_ROWS)
+        rows = round_up(ceildiv(shape.rows, down), height)
         bands = shape.batch * down
         least_waves = ceildiv(bands * least_across, threads)
         for waves in least_waves, least_waves + 1, 2 * least_waves + 2:

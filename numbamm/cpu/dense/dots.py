@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ..simd import Pointer, Value, Var, cases, constant, loop, minimum, transpose, where
+from ..._integers import ceildiv
+from ..simd import Pointer, Value, Var, constant, loop, minimum, transpose, where
 from .arithmetic import Arithmetic, Reader
 from .routine import routine
-from .sizes import DOT_COLUMNS, DOT_ROWS, FETCH_AHEAD, LINE
-from .tiles import Sums, add_products
+from .sizes import DOT_COLUMNS, DOT_ROWS, FETCH_AHEAD, FETCH_LEVEL, LINE, STREAMING_DOT_ROWS
+from .tiles import Sums, add_products, bands
 
 
 @routine
@@ -30,9 +31,9 @@ def multiply_dots(
     """
     arithmetic, size = reader.arithmetic, reader.stored.itemsize
     step = arithmetic.lanes * arithmetic.word_depth
-    turn = step * min(max(LINE // (step * size), 1), 4)
-    whole, passes = depth - depth % turn, (rows + (DOT_ROWS - 1)) // DOT_ROWS
-    pace = (passes + (turn * size - 1)) // passes
+    unrolled = step * min(max(LINE // (step * size), 1), 4)
+    whole, passes = depth - depth % unrolled, ceildiv(rows, DOT_ROWS)
+    pace = ceildiv(unrolled * size, passes)
     fetched = Var(constant(0, np.int64))
 
     def multiply(height: int, top: Pointer, lines: list[Pointer]) -> list[list[Value]]:
@@ -51,11 +52,11 @@ def multiply_dots(
                 lambda index: words(reader.factors(lines[index] + place * size, step)),
             )
 
-        for place in loop(whole, step=turn):
+        for place in loop(whole, step=unrolled):
             for line in lines:
-                (line + fetched.value).prefetch(2)
+                (line + fetched.value).prefetch(FETCH_LEVEL)
             fetched.value += pace
-            for offset in range(0, turn, step):
+            for offset in range(0, unrolled, step):
                 add(place + offset)
         for place in loop(depth, start=whole, step=step):  # the last vector overlaps its neighbour
             start = minimum(place, depth - step)
@@ -63,16 +64,15 @@ def multiply_dots(
         return [_lane_sums(arithmetic, [total.value for total in row]) for row in totals]
 
     # A tile's columns are far apart, so that each is the next piece of a long stream.
-    gap = (columns + (DOT_COLUMNS - 1)) // DOT_COLUMNS
+    gap = ceildiv(columns, DOT_COLUMNS)
     for first in loop(gap):
         chosen = [minimum(first + gap * index, columns - 1) for index in range(DOT_COLUMNS)]
         lines = [b + column * column_stride for column in chosen]
-        # One row keeps up with memory. More rows take longer, in which the next columns can come.
-        fetched.value = where(rows == 1, FETCH_AHEAD, column_stride)
-        for row in loop(rows, step=DOT_ROWS):
+        # Few rows keep up with memory. More take longer, in which the next columns can come.
+        fetched.value = where(rows <= STREAMING_DOT_ROWS, FETCH_AHEAD, column_stride)
+        for row, height in bands(rows, DOT_ROWS):
             sums = Sums(out, out_stride, fresh != 0).at(row, first * arithmetic.word_bytes)
-            for height in cases(minimum(rows - row, DOT_ROWS), range(1, DOT_ROWS + 1)):
-                sums.add(multiply(height, a + row * a_stride, lines), gap)
+            sums.add(multiply(height, a + row * a_stride, lines), gap)
 
 
 def _lane_sums(arithmetic: Arithmetic, vectors: list[Value]) -> list[Value]:

@@ -56,7 +56,7 @@ def pack(weight: NDArray[Any]) -> PackedMatrix:
     # With an even depth, a group's size is a whole number of bytes for each of its outputs.
     shape = STREAMS, ceildiv(outputs, _GROUP), round_up(depth, 2), _LANES
     streams = aligned_bytes(int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
-    packer = pack_lines(Reader(_ARITHMETIC, weight.dtype, None), _LANES, dtype)
+    packer = pack_lines(Reader(_ARITHMETIC, weight.dtype, None), True, dtype)
     streams[:, -1:] = 0
     strides = *weight.strides, *streams.strides[:2]
     _pack().run(ceildiv(outputs, _LANES), weight, streams, packer, outputs, depth, *strides)
@@ -170,11 +170,13 @@ def _multiply_streams(
 
         def fetch(_word: Value) -> None:
             for stream in streams:
-                (stream + fetched.value).prefetch(2)
+                (stream + fetched.value).prefetch(sizes.FETCH_LEVEL)
             fetched.value += pace
 
         shape = _ARITHMETIC, height, STREAMS
-        return multiply_tile(*shape, top, a_stride, load, words, unroll=unroll, fetch=fetch)
+        return multiply_tile(
+            *shape, top, a_stride, load, words, unroll=unroll, fetch=(unroll, fetch)
+        )
 
     for first in loop(where(depth > 0, depth, 1), step=STREAM_BLOCK_DEPTH):
         words = minimum(depth - first, STREAM_BLOCK_DEPTH)

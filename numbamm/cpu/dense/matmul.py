@@ -7,10 +7,12 @@ from typing import NamedTuple, TypeAlias
 from ..plan import WORK, Place, Plan, arguments
 from . import sizes
 from .arithmetic import Arithmetic, DType, Reader
-from .blocking import Path, Shape, choose_blocks
+from .blocking import Blocks, Path, Shape, choose_blocks
 from .dots import multiply_dots
 from .driver import Axis, Loops, product_job
 from .finish import Writer, finish
+from .matrix_tiles import multiply_matrices
+from .narrow import choose_narrow
 from .packed import multiply_packed
 from .packing import pack_lines
 from .slices import add_slices, cut_in_depth
@@ -39,11 +41,15 @@ class View(NamedTuple):
         return View(self.dtype, self.batch_strides, self.column_stride, self.row_stride)
 
 
-class _OperandRoutines(NamedTuple):
-    pack_rows: int
-    pack_panels: int
-    dots: int
-    sweeps: int
+class Routines(NamedTuple):
+    """What one path needs. An operand with no packer is read where it lies."""
+
+    arithmetic: Arithmetic
+    pack_a: int
+    pack_b: int
+    multiply: int
+    finish: int
+    is_a_plain: bool  # whether it could be read where it lies
 
 
 @functools.lru_cache(1024)
@@ -66,9 +72,6 @@ def plan_matmul(
         return Plan([])
     a, b, out = (View.of(layout, len(lengths)) for layout in (a_layout, b_layout, out_layout))
     (*batch, rows, columns), depth = lengths, a_layout[1][-1]
-    arithmetic, for_a, for_b, packed, finisher, adder = _routines(
-        a.dtype, b.dtype, result, out.dtype
-    )
     every_axis = map(Axis, batch, a.batch_strides, b.batch_strides, out.batch_strides)
     axes = [axis for axis in every_axis if axis.length > 1][::-1]
 
@@ -80,10 +83,14 @@ def plan_matmul(
             break
         rows *= axes.pop(0).length
 
-    # The transposed product puts the short side first, or else makes `out`'s rows contiguous.
-    path = _choose_path(arithmetic, rows, columns, depth, b)
-    other = _choose_path(arithmetic, columns, rows, depth, a.transposed())
-    if Path.PACKED not in (path, other):
+    # The transposed product may have a better path, a shorter first side, or contiguous rows.
+    routines = _routines(a.dtype, b.dtype, result, out.dtype)
+    other_routines = _routines(b.dtype, a.dtype, result, out.dtype)
+    path = _choose_path(routines, rows, columns, depth, a, b)
+    other = _choose_path(other_routines, columns, rows, depth, b.transposed(), a.transposed())
+    if Path.TALL in (path, other):
+        swapped = other is Path.TALL
+    elif Path.PACKED not in (path, other):
         swapped = columns < rows
     elif path is other:
         swapped = abs(out.row_stride) < abs(out.column_stride) and rows > 1
@@ -91,27 +98,34 @@ def plan_matmul(
         swapped = path is Path.PACKED
     if swapped:
         a, b, out = b.transposed(), a.transposed(), out.transposed()
-        path, rows, columns, for_a, for_b = other, columns, rows, for_b, for_a
+        path, rows, columns, routines = other, columns, rows, other_routines
         axes = [Axis(axis.length, axis.b, axis.a, axis.out) for axis in axes]
 
+    arithmetic = routines[path].arithmetic
     shape = Shape(math.prod(axis.length for axis in axes), rows, columns, depth)
     holds_sums = out.dtype == result == arithmetic.sum and out.column_stride == result.itemsize
     sliced = cut_in_depth(arithmetic, shape, b.dtype.itemsize) if path is Path.SWEEPS else None
     blocks = choose_blocks(arithmetic, path, sliced or shape, holds_sums, threads)
-    if path is Path.PACKED:
-        pack_b, multiply, b_stride = for_b.pack_panels, packed, blocks.panel_stride
-    elif path is Path.DOTS:
-        pack_b, multiply, b_stride = 0, for_b.dots, b.column_stride
-    else:
-        pack_b, multiply, b_stride = 0, for_b.sweeps, b.row_stride
-    reads_a = a.dtype == result == arithmetic.factor == arithmetic.sum and _is_best_unpacked(
-        a, path, blocks.task
-    )
-    loops = Loops(
-        rows=rows,
-        columns=columns,
-        depth=depth,
-        last_depth=depth,
+    loops = make_loops(path, routines[path], shape, blocks, a, b, out)
+    if swapped and has_bias:
+        loops = loops._replace(bias_row=loops.bias_column, bias_column=0)
+    arrays = *((_B, _A) if swapped else (_A, _B)), _BIAS if has_bias else None, _OUT
+    if sliced:
+        return _plan_slices(loops, sliced, add_slices(arithmetic), arrays, scale)
+    return Plan([product_job(loops, arrays, scale, axes)])
+
+
+def make_loops(
+    path: Path, routines: Routines, shape: Shape, blocks: Blocks, a: View, b: View, out: View
+) -> Loops:
+    in_place = {Path.DOTS: b.column_stride, Path.SWEEPS: b.row_stride}
+    b_stride = blocks.panel_stride if routines.pack_b else in_place[path]
+    reads_a = _can_read(routines, a, shape.depth) and _is_best_unpacked(a, path, blocks.task)
+    return Loops(
+        rows=shape.rows,
+        columns=shape.columns,
+        depth=shape.depth,
+        last_depth=shape.depth,
         batch=shape.batch,
         a_row=a.row_stride,
         a_depth=a.column_stride,
@@ -129,18 +143,12 @@ def plan_matmul(
         b_stride=b_stride,
         sums=blocks.sums,
         sums_row=blocks.sums_stride,
-        sums_column=arithmetic.word_bytes,
-        pack_a=0 if reads_a else for_a.pack_rows,
-        pack_b=pack_b,
-        multiply=multiply,
-        finish=finisher,
-        bias_row=8 if swapped else 0,
-        bias_column=0 if swapped else 8,
+        sums_column=routines.arithmetic.word_bytes,
+        pack_a=0 if reads_a else routines.pack_a,
+        pack_b=routines.pack_b,
+        multiply=routines.multiply,
+        finish=routines.finish,
     )
-    arrays = *((_B, _A) if swapped else (_A, _B)), _BIAS if has_bias else None, _OUT
-    if sliced:
-        return _plan_slices(loops, sliced, adder, arrays, scale)
-    return Plan([product_job(loops, arrays, scale, axes)])
 
 
 def _plan_slices(
@@ -176,39 +184,67 @@ def _plan_slices(
     return Plan(jobs, count * stride)
 
 
-def _choose_path(arithmetic: Arithmetic, rows: int, columns: int, depth: int, b: View) -> Path:
+def _choose_path(
+    routines: dict[Path, Routines], rows: int, columns: int, depth: int, a: View, b: View
+) -> Path:
+    tall = routines[Path.TALL]
+    is_deep = tall.arithmetic.words(depth) >= sizes.LEAST_TALL_DEPTH
+    if (
+        columns in sizes.TALL_COLUMNS
+        and rows >= 4 * columns
+        and is_deep
+        and _can_read(tall, a, depth)
+    ):
+        return Path.TALL
     if rows <= sizes.SKINNY_ROWS and depth:
+        arithmetic = routines[Path.DOTS].arithmetic
         # Adding up a dot product's lanes costs more than packing B would, unless it is long.
-        long = depth >= max(arithmetic.lanes, 4 * rows) * arithmetic.word_depth
-        if b.row_stride == b.dtype.itemsize and long:
+        is_long = depth >= max(arithmetic.lanes, 4 * rows) * arithmetic.word_depth
+        if b.row_stride == b.dtype.itemsize and is_long:
             return Path.DOTS
-        if b.column_stride == b.dtype.itemsize and columns >= sizes.TILE_VECTORS * arithmetic.lanes:
+        if (
+            b.column_stride == b.dtype.itemsize
+            and columns >= sizes.SWEEP_VECTORS * arithmetic.lanes
+        ):
             return Path.SWEEPS
     return Path.PACKED
 
 
+def _can_read(routines: Routines, a: View, depth: int) -> bool:
+    """Whether A's rows are whole words as they lie."""
+    is_whole = depth % routines.arithmetic.word_depth == 0
+    return routines.is_a_plain and is_whole and a.column_stride == a.dtype.itemsize
+
+
 def _is_best_unpacked(a: View, path: Path, task: Shape) -> bool:
     """Rows that are already words gain little from packing, unless they are read many times."""
-    if a.column_stride != a.dtype.itemsize or path is Path.SWEEPS:
-        return False
     crowded = path is Path.DOTS or a.row_stride % sizes.CACHE_WAY == 0
-    return task.columns <= (sizes.CROWDED_A_COLUMNS if crowded else sizes.UNPACKED_A_COLUMNS)
+    most_columns = sizes.CROWDED_A_COLUMNS if crowded else sizes.UNPACKED_A_COLUMNS
+    return path is Path.TALL or task.columns <= most_columns
 
 
 @functools.cache
-def _routines(
-    a: DType, b: DType, result: DType, out: DType
-) -> tuple[Arithmetic, _OperandRoutines, _OperandRoutines, int, int, int]:
+def _routines(a: DType, b: DType, result: DType, out: DType) -> dict[Path, Routines]:
     """All that these dtypes can need, so that no new shape waits for the compiler."""
-    arithmetic = Arithmetic.choose(a, b, result)
-    for_a, for_b = (
-        _OperandRoutines(
-            pack_lines(reader, 0, arithmetic.sum),
-            pack_lines(reader, sizes.TILE_VECTORS * arithmetic.lanes, arithmetic.sum),
-            multiply_dots(reader),
-            multiply_sweeps(reader),
+    wide, routines = Arithmetic.choose(a, b, result), {}
+    for path in Path:
+        is_skinny = path in (Path.DOTS, Path.SWEEPS)
+        arithmetic = wide if is_skinny else choose_narrow(a, b, result) or wide
+        for_a = Reader.choose(arithmetic, a, result, is_b=False)
+        for_b = Reader.choose(arithmetic, b, result, is_b=True)
+        # Sweeps have the stride of packed A built in, and the matrix unit reads whole tiles.
+        is_a_plain = for_a.is_plain() and path is not Path.SWEEPS and not arithmetic.on_matrix_unit
+        if is_skinny:
+            pack_b, multiply = 0, (multiply_dots if path is Path.DOTS else multiply_sweeps)(for_b)
+        else:
+            pack_b = pack_lines(for_b, True, arithmetic.sum)
+            multiply = (multiply_matrices if arithmetic.on_matrix_unit else multiply_packed)(
+                arithmetic
+            )
+        pack_a, finisher = (
+            pack_lines(for_a, False, arithmetic.sum),
+            finish(Writer(wide, result, out)),
         )
-        for reader in (Reader.choose(arithmetic, stored, result) for stored in (a, b))
-    )
-    finisher = finish(Writer(arithmetic, result, out))
-    return arithmetic, for_a, for_b, multiply_packed(arithmetic), finisher, add_slices(arithmetic)
+        routines[path] = Routines(arithmetic, pack_a, pack_b, multiply, finisher, is_a_plain)
+    add_slices(wide)
+    return routines

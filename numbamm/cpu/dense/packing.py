@@ -1,7 +1,7 @@
 """Copying a block of an operand into the form that tiles read.
 
 An operand is seen as lines that run in depth: A's rows, or B's columns. Strides, byte order and
-widening all end here. Packed A is rows of words. Packed B is panels as wide as a tile, each of
+widening all end here. Packed A is rows of words. Packed B is panels as wide as a vector, each of
 which holds its lines' first words, then their second words, and so on.
 """
 
@@ -18,7 +18,7 @@ _AHEAD = 8  # runs of adjacent elements between the one being read and the one b
 @routine
 def pack_lines(
     reader: Reader,
-    width: int,
+    in_panels: bool,
     dtype: DType,
     /,
     source: Pointer,
@@ -29,40 +29,37 @@ def pack_lines(
     target: Pointer,
     target_stride: Value,
 ) -> None:
-    """To panels of `width` lines, or to rows if that is 0, with words stored as `dtype`.
-
-    `target_stride` is the bytes from panel to panel, or from row to row.
-    """
+    """To panels or to rows, `target_stride` bytes apart, with words stored as `dtype`."""
     arithmetic, size = reader.arithmetic, reader.stored.itemsize
     lanes, word_depth = arithmetic.lanes, arithmetic.word_depth
-    in_panels = width > 0
     words, whole_words = arithmetic.words(depth), depth // word_depth
 
     def place(line: Value, word: Value) -> Pointer:
         if in_panels:  # unsigned, so that the division is a shift and a mask
             index = line.to(np.uint64)
-            line, word = (index // width).to(np.int64), word * width + (index % width).to(np.int64)
+            line, word = (index // lanes).to(np.int64), word * lanes + (index % lanes).to(np.int64)
         return (target + line * target_stride).cast(dtype) + word
 
     def store(vectors: list[Value], line: Value, word: Value) -> None:
         corner = place(line, word)
         for index, vector in enumerate(transpose(vectors) if len(vectors) > 1 else vectors):
-            step = width * dtype.itemsize if in_panels else target_stride
+            step = lanes * dtype.itemsize if in_panels else target_stride
             (corner.cast(np.uint8) + step * index).cast(dtype).store(vector)
 
     if in_panels:
-        with when(lines % width != 0):  # stale bytes could be subnormal, and so slow
+        with when(lines % lanes != 0):  # stale bytes could be subnormal, and so slow
             for word in loop(words):
-                for vector in range(width // lanes):
-                    (place(lines - lines % width, word) + vector * lanes).store(arithmetic.zeros())
+                place(lines - lines % lanes, word).store(arithmetic.zeros())
 
     # Vectors cover a corner of the block, in squares if they have to be transposed.
     done_lines, done_words = Var(constant(0, np.int64)), Var(constant(0, np.int64))
     with when(depth_stride == size):
         side = lanes if in_panels else 1
-        done_lines.value, done_words.value = lines // side * side, whole_words // lanes * lanes
+        done_lines.value = lines // side * side
+        done_words.value = where(whole_words < lanes, 0, whole_words)
         for line in loop(done_lines.value, step=side):
-            for word in loop(done_words.value, step=lanes):
+            for start in loop(done_words.value, step=lanes):
+                word = minimum(start, whole_words - lanes)  # the last overlaps its neighbour
                 corner = source + line * line_stride + word * (word_depth * size)
                 runs = [corner + line_stride * index for index in range(side)]
                 for run in runs:
@@ -77,18 +74,22 @@ def pack_lines(
             for word in loop(done_words.value, step=side):
                 for line in loop(minimum(first + band, done_lines.value), start=first, step=lanes):
                     corner = source + line * size + word * word_stride
-                    runs = [corner + word_stride * index for index in range(side)]
+                    runs = [corner + depth_stride * index for index in range(side * word_depth)]
                     for run in runs:
-                        for half in range(word_depth):
-                            (run + word_stride * _AHEAD + depth_stride * half).prefetch()
-                    store([reader.across(r, r + depth_stride, lanes) for r in runs], line, word)
+                        (run + word_stride * _AHEAD).prefetch()
+                    by_word = (runs[n : n + word_depth] for n in range(0, len(runs), word_depth))
+                    store([reader.across(each, lanes) for each in by_word], line, word)
 
     # Scalars cover the edges, and all of a block that has no adjacent elements.
     for line in loop(lines, start=where(done_words.value == words, done_lines.value, 0)):
         for word in loop(words, start=where(line < done_lines.value, done_words.value, 0)):
-            run, paired = source + line * line_stride, word < whole_words
-            run += word * word_depth * depth_stride
-            value = reader.across(run, run + where(paired, depth_stride, 0), 0)
-            place(line, word).store(
-                where(paired, value, value & 0xFFFF) if word_depth > 1 else value
+            depths = [minimum(word * word_depth + n, depth - 1) for n in range(word_depth)]
+            value = reader.across(
+                [source + line * line_stride + n * depth_stride for n in depths], 0
             )
+            if word_depth > 1:  # a last word that is short ends in zeros
+                spare_bits = (depths[0] + (word_depth - 1) - depths[-1]) * (32 // word_depth)
+                value = (
+                    value.view(np.uint32) << spare_bits.to(np.uint32) >> spare_bits.to(np.uint32)
+                ).view(arithmetic.sum)
+            place(line, word).store(value)

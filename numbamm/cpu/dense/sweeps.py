@@ -12,7 +12,7 @@ from ..simd import Pointer, Value, Var, cases, constant, loop, minimum, stack, w
 from .arithmetic import Reader
 from .packed import packed_row_bytes
 from .routine import routine
-from .sizes import BAND, FETCH_AHEAD, LINE, SWEEP_ROWS, TILE_VECTORS, WIDE_VECTORS
+from .sizes import BAND, FETCH_AHEAD, LINE, SWEEP_ROWS, SWEEP_VECTORS, WIDE_VECTORS
 from .tiles import Sums, clipped, multiply_tile
 
 
@@ -36,24 +36,24 @@ def multiply_sweeps(
     lanes, word_depth = arithmetic.lanes, arithmetic.word_depth
     a_stride, band_words = packed_row_bytes(arithmetic), BAND // word_depth
     # The first tile packs what it reads for those below it. B's own rows may share a cache set.
-    panel = stack(arithmetic.sum, band_words * TILE_VECTORS * lanes)
+    panel = stack(arithmetic.sum, band_words * SWEEP_VECTORS * lanes)
 
     def load_b(corner: Pointer, last: Value | int, word: Value, index: int) -> Value:
         run = corner + word * word_depth * row_stride + index * lanes * size
-        return reader.across(run, run + where(word * word_depth < last, row_stride, 0), lanes)
+        deeper = run + where(word * word_depth < last, row_stride, 0)
+        return reader.across([run, deeper][:word_depth], lanes)
 
-    def add_tiles(
-        top: Pointer, start: int, load: Callable[[Value, int], Value], words: Value | int, to: Sums
+    def add_tile(
+        top: Pointer, row: Value, load: Callable[[Value, int], Value], words: Value | int, to: Sums
     ) -> None:
-        for row in loop(rows, start=start, step=SWEEP_ROWS):
-            for height in cases(minimum(rows - row, SWEEP_ROWS), range(1, SWEEP_ROWS + 1)):
-                shape = arithmetic, height, TILE_VECTORS
-                to.at(row).add(multiply_tile(*shape, top + row * a_stride, a_stride, load, words))
+        for height in cases(minimum(rows - row, SWEEP_ROWS), range(1, SWEEP_ROWS + 1)):
+            shape = arithmetic, height, SWEEP_VECTORS
+            to.add(multiply_tile(*shape, top + row * a_stride, a_stride, load, words))
 
     def sweep(top: Pointer, band: Pointer, sums: Sums, height: int) -> Value:
         """Whole tiles of a whole band. Gives the number of columns that they cover."""
         tall = height == SWEEP_ROWS
-        vectors = TILE_VECTORS if tall else WIDE_VECTORS
+        vectors = SWEEP_VECTORS if tall else WIDE_VECTORS
         width = vectors * lanes
 
         def kept(word: Value, index: int) -> Pointer:
@@ -76,10 +76,11 @@ def multiply_sweeps(
             to = sums.at(0, column * arithmetic.word_bytes)
             to.add(multiply_tile(arithmetic, height, vectors, top, a_stride, load, band_words))
             if tall:
-                add_tiles(top, height, lambda *place: kept(*place).load(lanes), band_words, to)
+                for row in loop(rows, start=height, step=height):
+                    add_tile(top, row, lambda *at: kept(*at).load(lanes), band_words, to.at(row))
         return whole
 
-    width = TILE_VECTORS * lanes
+    width = SWEEP_VECTORS * lanes
     for first in loop(depth, step=BAND):
         top, band = a + first * arithmetic.factor.itemsize, b + first * row_stride
         count, done = minimum(depth - first, BAND), Var(constant(0, np.int64))
@@ -90,7 +91,10 @@ def multiply_sweeps(
         # The right edge, and all of a last band that is short.
         for column in loop(columns, start=done.value, step=width):
             start = minimum(column, columns - width)  # the last tile overlaps its neighbour
-            corner = sums.at(0, column * arithmetic.word_bytes)
-            with clipped(arithmetic, corner, rows, columns - column, column - start) as to:
-                load = partial(load_b, band + start * size, count - 1)
-                add_tiles(top, 0, load, arithmetic.words(count), to)
+            load = partial(load_b, band + start * size, count - 1)
+            wanted, shape = minimum(columns - column, width), (SWEEP_ROWS, SWEEP_VECTORS)
+            for row in loop(rows, step=SWEEP_ROWS):
+                corner = sums.at(row, column * arithmetic.word_bytes)
+                part = minimum(rows - row, SWEEP_ROWS), wanted, wanted < width, column - start
+                with clipped(arithmetic, shape, corner, *part) as to:
+                    add_tile(top, row, load, arithmetic.words(count), to)

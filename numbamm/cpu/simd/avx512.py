@@ -27,7 +27,7 @@ class Avx512(AvxVnni):
         quantized_rows=6,
         quantized_panels=2,
         expanded_bytes=24 << 10,
-        dense_rows=12,
+        dense_vectors=4,
         second_cache=1 << 20,
     )
     _register = "v"
