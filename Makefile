@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The tests find mpiexec there.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-arm test-oldest gpu-check lint peers asv bench-compare
+.PHONY: demo test test-arm test-windows test-oldest gpu-check lint peers asv bench-compare
 
 demo: $(VENV)/installed
 	$(BIN)/numbamm bench
@@ -16,6 +16,13 @@ test: $(VENV)/installed-test
 # NEON under QEMU, which is ten times slower than the host.
 test-arm:
 	NUMBAMM_TEST_EXPECTED_ISA=neon tools/arm-python -m pytest -q $(or $(ARGS),tests/cpu/test_short_form.py)
+
+# Windows' Python under wine: files, the command line, threads, the cache and each kind of kernel.
+WINDOWS_TESTS = tests/io tests/formats/test_storage.py tests/cli/test_inspect.py \
+	tests/cli/test_quantize.py tests/cpu/test_repack.py tests/cpu/test_pool.py \
+	tests/cpu/test_short_form.py tests/mimi/test_audio.py
+test-windows:
+	tools/windows-python -m pytest -q $(or $(ARGS),-m "not slow and not download" $(WINDOWS_TESTS))
 
 # The other targets get the newest releases.
 test-oldest:

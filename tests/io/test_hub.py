@@ -181,6 +181,7 @@ def test_without_the_hub_the_cache_is_used(hub, monkeypatch, caplog, fault):
         assert str(caught.value).isprintable()
 
 
+@pytest.mark.download
 def test_a_real_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
