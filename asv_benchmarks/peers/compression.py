@@ -92,6 +92,31 @@ def sizes() -> Rows:
         yield f"{fraction:.1%}", f"{8 * lengths[0] / k - 32:.1f}", f"{bound:.1f}", *ratios
 
 
+def many_tensors() -> Rows:
+    """1,000 tensors in a dict, over one tensor of their whole size."""
+
+    def round_trip(compressor: nmm.GradientCompressor, named: dict[str, Floats]) -> object:
+        data = nmm.gradients_to_bytes(compressor.compress(named))
+        return nmm.average_gradients([nmm.gradients_from_bytes(data)])
+
+    def send(compressor: nmm.GradientCompressor, named: dict[str, Floats]) -> bytes:
+        return nmm.gradients_to_bytes(compressor.compress(named))
+
+    for shape in (100,), (32, 32), (64, 64):
+        flat = gaussian(1000 * math.prod(shape))
+        tensors = enumerate(flat.reshape(1000, *shape))
+        many = {f"layers.{number}.weight": tensor.copy() for number, tensor in tensors}
+        cells = []
+        for work in send, round_trip:
+            runs = {"one": {"w": flat}, "many": many}
+            one, ours = race(
+                {k: partial(work, _compressor(0.01), v) for k, v in runs.items()}
+            ).values()
+            cells += f"{ours * 1e3:.1f}", f"{ours / one:.1f}"
+        size = len(send(_compressor(0.01), many)) / len(_send(_compressor(0.01), iter([flat])))
+        yield " x ".join(map(str, shape)), *cells, f"{size:.2f}"
+
+
 def break_even() -> Rows:
     """The link speed at which the bytes saved, against a ring all-reduce, pay for the work."""
     gradients = itertools.cycle([gaussian(SIZE, seed) for seed in range(2)])
@@ -108,6 +133,8 @@ def break_even() -> Rows:
 
 def report() -> None:
     print_table(["step", "numbamm, ms", "NumPy, ms", "ratio"], beside_numpy())
+    header = ["each tensor", "send, ms", "over one", "round trip, ms", "over one", "bytes over one"]
+    print_table(header, many_tensors())
     print_table(["kept", "bits an index", "bound", "float32", "bfloat16", "int8"], sizes())
     header = ["kept", "ranks", "work, ms", "Gbit/s against float32", "Gbit/s against 16 bits"]
     print_table(header, break_even())

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..device.host import weighted_mean
 from ..ops.arguments import as_real_array
 from .batch import Batch
-from .packet import CompressedGradient, batch_of, check_packets
+from .packet import CompressedGradient, batch_of, check_packets, runs_of
 from .partition import Partition
 from .values import is_integer
 
@@ -108,7 +108,7 @@ def _average(senders: list[list[Any]], weights: NDArray[np.float64]) -> list[NDA
     means: list[list[NDArray[Any]]] = []
     partition = Partition(list(owners))
     for packets_of_each in zip(*map(partition.split, senders), strict=True):
-        first, *_ = batches = [batch_of(packets) for packets in packets_of_each]
+        first, *_ = batches = [batch_of(runs_of(packets)) for packets in packets_of_each]
         for batch in batches:
             if batch.extents.shapes != first.extents.shapes:
                 pairs = zip(first.extents.shapes, batch.extents.shapes, strict=True)

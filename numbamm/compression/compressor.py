@@ -16,7 +16,7 @@ from .collectives import Collectives, MpiCollectives
 from .config import GradientCompressionConfig, patterns
 from .groups import Group, Rules, read_operands
 from .message import check_names
-from .packet import CompressedGradient, batch_of, packets_in
+from .packet import CompressedGradient, batch_of, packets_in, runs_of
 from .partition import Partition
 from .reduction import SAME_INDICES, dense_mean, sparse_mean
 from .state import Memory
@@ -277,7 +277,7 @@ class GradientCompressor:
                 packets = partition.merge(packets_in(step.batch) for step in steps)
                 groups = tuple(step.group for step in steps)
                 outcome, kinds = _layout(groups, self._config.enabled, self._global_top_k)
-                batches = [batch_of(alike) for alike in kinds.split(packets)]
+                batches = [batch_of(runs_of(alike)) for alike in kinds.split(packets)]
             except Exception as error:  # the other ranks are waiting to hear from this one
                 outcome = error
             agree(call, peers, outcome)

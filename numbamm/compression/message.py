@@ -16,7 +16,7 @@ from .._errors import FormatError
 from .._integers import ceildiv
 from . import wire
 from .batch import Batch, Extents, Shape
-from .packet import CompressedGradient, batch_of, check_packets, packets_in
+from .packet import CompressedGradient, batch_of, check_packets, packets_in, runs_of
 from .partition import Partition
 from .values import INT8_BLOCK, block_edges
 
@@ -59,15 +59,24 @@ def gradients_to_bytes(packets: Mapping[str, CompressedGradient]) -> bytes:
         raise TypeError(f"{call}: packets must be a dict, got {type(packets).__name__}")
     items = list(packets.values())
     check_packets(call, items)
-    check_names(call, packets)
-    owners = [packet._batch for packet in items]
-    kinds = {batch: (*wire.dtype_ids(batch.encoded), batch.indices is None) for batch in {*owners}}
-    if sum(batch.extents.size for batch in kinds) > wire.MAX_ELEMENTS:
+    runs = runs_of(items)
+    sizes = (
+        batch.extents.starts[stop] - batch.extents.starts[first] for batch, first, stop in runs
+    )
+    if sum(map(int, sizes)) > wire.MAX_ELEMENTS:
         raise ValueError(f"{call}: the packets stand for more than 2^59 elements in all")
-    keys = tuple(map(kinds.__getitem__, owners))
-    batches = [batch_of(group) for group in _partition(keys).split(items)]
-    layouts = tuple((batch.extents.shapes, np.diff(batch.firsts).tobytes()) for batch in batches)
-    table = _write_table(tuple(packets), keys, layouts)
+    kinds = [(*wire.dtype_ids(run.batch.encoded), run.batch.indices is None) for run in runs]
+    partition = Partition(kinds)
+    columns = tuple(
+        (
+            (partition.keys.index(kind), *kind[:2]),
+            batch.firsts[first : stop + 1].tobytes(),
+            batch.extents.shapes[first:stop],
+        )
+        for kind, (batch, first, stop) in zip(kinds, runs, strict=True)
+    )
+    table = _write_table(tuple(packets), columns)
+    batches = map(batch_of, partition.split(runs))
     bodies = [part for b in batches for part in wire.body(b.indices, b.encoded, b.extents.size)]
     return wire.sealed([_HEADER.pack(_MAGIC, _VERSION, len(table)), table, *bodies])
 
@@ -114,22 +123,18 @@ def check_names(call: str, names: Iterable[Any]) -> None:
             raise TypeError(f"{call}: a name must be a str, got {kind.__name__}")
 
 
-_partition = functools.lru_cache(_TABLES_KEPT)(Partition)
-
-
 @functools.lru_cache(_TABLES_KEPT)
 def _write_table(
-    names: tuple[str, ...],
-    keys: tuple[tuple[int, int, bool], ...],
-    layouts: tuple[tuple[tuple[Shape, ...], bytes], ...],
+    names: tuple[str, ...], runs: tuple[tuple[tuple[int, ...], bytes, tuple[Shape, ...]], ...]
 ) -> bytes:
-    partition = _partition(keys)
-    columns = partition.merge(
-        [
-            [number, *key[:2], count, shape]
-            for shape, count in zip(shapes, np.frombuffer(counts, np.int64).tolist(), strict=True)
-        ]
-        for number, (key, (shapes, counts)) in enumerate(zip(partition.keys, layouts, strict=True))
+    """Each run has its section and dtypes, where its tensors' values start, and their shapes."""
+    check_names("gradients_to_bytes", names)
+    columns = (
+        [*section, count, shape]
+        for section, firsts, shapes in runs
+        for count, shape in zip(
+            np.diff(np.frombuffer(firsts, np.int64)).tolist(), shapes, strict=True
+        )
     )
     rows = []
     for previous, name, rest in zip(("", *names), names, columns, strict=False):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -133,16 +133,33 @@ def packets_in(
     return packets
 
 
-def batch_of(packets: Sequence[CompressedGradient]) -> Batch:
-    """The reverse, for any packets of one decoded dtype. Neighbours are taken together."""
-    parts, batch = [], packets[0]._batch
-    first = stop = packets[0]._place
+class Run(NamedTuple):
+    """Neighbouring tensors of a batch."""
+
+    batch: Batch
+    first: int
+    stop: int
+
+
+def runs_of(packets: Sequence[CompressedGradient]) -> list[Run]:
+    runs, batch = [], None
+    first = stop = 0
     for packet in packets:
         if packet._place != stop or packet._batch is not batch:
-            parts.append(batch.part(first, stop))
+            runs.append((batch, first, stop))
             batch, first, stop = packet._batch, packet._place, packet._place
         stop += 1
-    return Batch.join([*parts, batch.part(first, stop)])
+    return [*map(Run._make, [*runs, (batch, first, stop)][1:])]
+
+
+def batch_of(runs: Sequence[Run]) -> Batch:
+    """Runs of one decoded dtype, end to end."""
+    merged = [runs[0]]
+    for run in runs[1:]:
+        if (run.batch, run.first) == (merged[-1].batch, merged[-1].stop):
+            run = run._replace(first=merged.pop().first)
+        merged.append(run)
+    return Batch.join([batch.part(first, stop) for batch, first, stop in merged])
 
 
 def check_packets(call: str, packets: Iterable[Any]) -> None:
