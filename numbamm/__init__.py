@@ -25,6 +25,7 @@ from .ops.gpu import Gpu, gpu_available
 from .ops.matmul import matmul
 from .ops.qmatmul import qmatmul
 from .ops.quantize import quantize
+from .ops.search import qmatmul_top_k
 from .ops.threads import get_num_threads, set_num_threads
 from .ops.top_k import top_k
 
@@ -59,6 +60,7 @@ __all__ = [
     "matmul",
     "nn",
     "qmatmul",
+    "qmatmul_top_k",
     "quantize",
     "save",
     "set_num_threads",

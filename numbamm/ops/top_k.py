@@ -85,10 +85,14 @@ def top_k(
         return device.deliver(values, array), device.deliver(indices, array)
 
 
-def check_selection(shape: tuple[int, ...], k: int, axis: int | None, mode: Any) -> None:
+def check_mode(call: str, mode: Any) -> None:
     if not isinstance(mode, str) or mode not in _MODES:
         error = ValueError if isinstance(mode, str) else TypeError
-        raise error(f"top_k: mode must be 'largest', 'smallest' or 'magnitude', got {mode!r}")
+        raise error(f"{call}: mode must be 'largest', 'smallest' or 'magnitude', got {mode!r}")
+
+
+def check_selection(shape: tuple[int, ...], k: int, axis: int | None, mode: Any) -> None:
+    check_mode("top_k", mode)
     if axis is not None and not -len(shape) <= axis < len(shape):
         raise np.exceptions.AxisError(axis, len(shape), "top_k")
     length = math.prod(shape) if axis is None else shape[axis]
