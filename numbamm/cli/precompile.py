@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from ..codegen import cache
 from ..formats.layout import Layout
+from ..formats.scaled import scaled
 from ..formats.storage import Storage
 from ..formats.table import FORMATS, find_layout
 from ..io import load
@@ -58,7 +59,9 @@ def _layouts(names: list[str], models: list[str]) -> Iterator[Layout]:
     if "all" in names:
         names = [*FORMATS]
     for name in names if names or models else DEFAULT_FORMATS:
-        yield find_layout("--format", name)
+        yield (layout := find_layout("--format", name))
+        if layout.name == "nvfp4":  # which mostly comes with a scale for each matrix
+            yield scaled(layout)
     for model in models:
         tensors = load(model).values()
         yield from (q._storage.layout for q in tensors if isinstance(q, QuantizedArray))

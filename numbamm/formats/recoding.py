@@ -25,6 +25,14 @@ class Recoding:
         change = self._backward if undo else self._forward
         return change(data.reshape(-1, self._block_bytes)).reshape(data.shape)
 
+    def followed_by(self, count: int) -> "Recoding":
+        """The same change, of a block that has `count` more bytes, which stay as they are."""
+        end = 8 * self._block_bytes
+        return Recoding(
+            self._block_bytes + count,
+            lambda bits: np.concatenate([self._describe(bits[:end]), bits[end:]]),
+        )
+
     @cached_property
     def _sources(self) -> list[int]:
         symbols = np.array([1 << bit for bit in range(8 * self._block_bytes)], object)

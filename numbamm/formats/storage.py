@@ -10,6 +10,7 @@ from .._integers import ceildiv
 from .layout import Layout
 from .mapped import can_read_later, check_unchanged, release_pages
 from .panels import PANEL_ROWS, empty_panels, pack, unpack
+from .scaled import scaled
 
 Rows: TypeAlias = slice | NDArray[np.intp]
 Packer: TypeAlias = Callable[[Layout, NDArray[np.uint8], NDArray[np.void]], None]
@@ -89,6 +90,20 @@ class Storage:
     def take(self, rows: NDArray[np.intp]) -> "Storage":
         """A copy of some rows."""
         return self.from_blocks(self.layout, self.blocks(rows), self.group_size, self.order)
+
+    def times(self, scale: NDArray[np.float32]) -> "Storage":
+        """These rows, each times its scale. Those that wait in a file go on waiting there."""
+        layout, numbers, waiting = scaled(self.layout), np.arange(len(scale)), self._source
+
+        def read(rows: Rows) -> NDArray[np.uint8]:
+            blocks = waiting.read(rows) if waiting else self.blocks(numbers[rows])
+            return layout.attach(blocks, scale[rows])
+
+        if waiting:
+            return Storage(layout, waiting._replace(read=read))
+        storage = Storage(layout, RowSource(len(scale), self.panels(0, 0).shape[1], read, ()))
+        storage.panels(0, len(scale))
+        return storage
 
     def panels(self, first_row: int, rows: int) -> NDArray[np.void]:
         """The panels that hold these rows. The first may begin with earlier rows."""

@@ -51,6 +51,7 @@ def join_parts(path: Path, stored: dict[str, Entry], text: str) -> dict[str, Ent
             tuple(array["shape"]),
             sum(part.nbytes or 0 for part in parts.values()),
             supported=array["format"] in FORMATS,
+            has_scale="scale" in parts,
         )
     names = dict.fromkeys(owners.get(key, key) for key in stored)
     return {name: joined.get(name) or stored[name] for name in names}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..formats.scaled import Scaled
 from ..ops.array import QuantizedArray
 from .checkpoint import Checkpoint, Tensor
 from .files import release_pages
@@ -21,6 +22,7 @@ class Entry:
     nbytes: int | None = None  # in a file, if that is known
     dtype: np.dtype[Any] | None = None  # of a dense tensor
     supported: bool = True
+    has_scale: bool = False  # whether GGUF needs a second tensor, with a scale for each matrix
 
     def __call__(self) -> Tensor:
         return self.make()
@@ -28,7 +30,12 @@ class Entry:
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
         if isinstance(tensor, QuantizedArray):
-            return cls(lambda: tensor, tensor.format, tensor.shape, tensor.nbytes)
+            is_fp8_by_rows = tensor.format == "fp8" and tensor.group_size >= tensor.shape[-1] > 0
+            has_scale = is_fp8_by_rows or isinstance(tensor._storage.layout, Scaled)
+            sizes = tensor.shape, tensor.nbytes
+            return cls(
+                lambda: tensor, tensor.format, *sizes, has_scale=has_scale and tensor.size > 0
+            )
         dtype = tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder("=")
         return cls(lambda: tensor, dtype.name, tensor.shape, tensor.nbytes, dtype)
 

@@ -14,6 +14,7 @@ from ..formats.table import FORMATS, LAYOUTS
 from ..ops.array import QuantizedArray
 from .atomic import replacing
 from .checkpoint import Tensor
+from .dialects.llama_cpp import stored_entries
 from .entries import Entry
 from .files import map_file, printable, quoted, raw_bytes, refusal
 from .gguf import DENSE_TYPES, SPLIT_KEYS, part_name
@@ -30,6 +31,7 @@ _DENSE_IDS = {dtype: kind for kind, dtype in DENSE_TYPES.items()}
 def write_gguf(path: Path, tensors: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
     _check_not_a_part(path)
     alignment = _alignment(metadata)
+    tensors = stored_entries(tensors, metadata)
     header = _header(tensors, metadata, alignment)
     try:  # the reader knows the limits on names and counts
         parse_header(path, header)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -12,9 +12,10 @@ from ..device.choice import device_for, on_host
 from ..device.protocol import Device
 from ..formats.layout import Layout
 from ..formats.matrix import Quantized
+from ..formats.scaled import Scaled, unscaled
 from ..formats.storage import Storage
 from ..formats.table import find_layout
-from .arguments import as_array, check_type, float_dtype, integer
+from .arguments import as_array, as_real_array, check_type, float_dtype, integer
 from .indexing import select_rows
 
 
@@ -68,7 +69,12 @@ class QuantizedArray:
 
     @classmethod
     def from_blocks(
-        cls, blocks: ArrayLike, format: str, *, shape: Sequence[int] | None = None
+        cls,
+        blocks: ArrayLike,
+        format: str,
+        *,
+        shape: Sequence[int] | None = None,
+        scale: ArrayLike | None = None,
     ) -> "QuantizedArray":
         """Make an array from GGUF's bytes.
 
@@ -80,10 +86,13 @@ class QuantizedArray:
             A name in `FORMATS`, of a format that GGUF has.
         shape : sequence of int, optional
             The logical shape, if the rows were padded to whole blocks.
+        scale : float, or array that broadcasts to (..., N, 1), optional
+            Multiplies the weights, as the tensor `LAYER.scale` does in a GGUF file.
         """
         layout = find_layout("from_blocks", format)
         _require_gguf("from_blocks", layout)
-        return cls._of_blocks("from_blocks", layout, blocks, shape)
+        array = cls._of_blocks("from_blocks", layout, blocks, shape)
+        return array if scale is None else array._with_scale(scale, "from_blocks")
 
     @classmethod
     def _of_blocks(
@@ -118,6 +127,19 @@ class QuantizedArray:
         rows = data.reshape(math.prod(leading), row_bytes)
         return cls._over(Storage.from_blocks(layout, rows, group_size, order), sizes)
 
+    def _with_scale(self, scale: ArrayLike, call: str = "load") -> "QuantizedArray":
+        """An array that has just been made of a GGUF format's blocks, times `scale`."""
+        values, shape = as_real_array(call, "scale", scale), (*self._shape[:-1], 1)
+        try:
+            by_row = np.broadcast_to(values, shape).astype(np.float32).reshape(-1)
+        except ValueError:
+            raise ValueError(
+                f"{call}: scale must broadcast to {shape}, got {values.shape}"
+            ) from None
+        if not self.size or (by_row == 1).all():
+            return self
+        return self._over(self._storage.times(by_row), self._shape)
+
     @staticmethod
     def _restore(description: dict[str, Any], parts: dict[str, NDArray[Any]]) -> "QuantizedArray":
         """Pickles name this method, so it stays for ever."""
@@ -125,13 +147,36 @@ class QuantizedArray:
 
         return put_together(description, parts)
 
-    def to_blocks(self) -> NDArray[np.uint8]:
+    @overload
+    def to_blocks(self, *, return_scale: Literal[False] = False) -> NDArray[np.uint8]: ...
+
+    @overload
+    def to_blocks(
+        self, *, return_scale: Literal[True]
+    ) -> tuple[NDArray[np.uint8], NDArray[np.float32]]: ...
+
+    def to_blocks(self, *, return_scale: bool = False) -> Any:
         """A copy in GGUF's bytes, of shape (..., N, bytes per row), with K padded.
 
-        Raises ValueError for a format that GGUF lacks.
+        With `return_scale`, also the float32 scale that multiplies them, as `from_blocks` takes
+        it. Its shape is (..., 1, 1), or (..., N, 1) if the rows of a matrix differ in it.
+
+        Raises ValueError for a format that GGUF lacks, or if a scale other than 1 would be lost.
         """
-        _require_gguf("to_blocks", self._storage.layout)
-        return self._blocks()
+        layout = self._storage.layout
+        _require_gguf("to_blocks", unscaled(layout))
+        blocks, scale = self._blocks(), np.ones((*self._shape[:-1], 1), np.float32)
+        if isinstance(layout, Scaled):
+            blocks, scale = layout.detach(blocks)
+        if return_scale:
+            is_by_matrix = self.ndim > 1 and (scale == scale[..., :1, :]).all()
+            return blocks, scale[..., :1, :].copy() if is_by_matrix else scale
+        if (scale != 1).any():
+            raise ValueError(
+                f"to_blocks: these {layout.name} blocks are not the weights without their scale;"
+                " write blocks, scale = q.to_blocks(return_scale=True)"
+            )
+        return blocks
 
     def _blocks(self) -> NDArray[np.uint8]:
         data = self._storage.blocks(np.arange(self._rows) + self._first_row)
@@ -167,7 +212,7 @@ class QuantizedArray:
     @property
     def nbytes(self) -> int:
         """The size of the blocks, padding included."""
-        layout = self._storage.layout
+        layout = unscaled(self._storage.layout)
         return self._rows * layout.blocks_in(self._shape[-1]) * layout.block_bytes
 
     @property

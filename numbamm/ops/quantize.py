@@ -1,6 +1,7 @@
 """Floats to a quantized array."""
 
 import math
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..formats.storage import Storage
 from ..formats.table import FORMATS, find_layout
 from .arguments import as_float_array, as_real_array, integer, native
 from .array import QuantizedArray
+from .magnitudes import NVFP4_LIMIT, check_not_erased, with_nvfp4_scale
 
 # No column counts for less than this share of its group's most important one. A column that the
 # calibration data never used may matter later, and the fit stays well conditioned.
@@ -50,7 +52,8 @@ def quantize(
     Raises
     ------
     ValueError
-        If a weight is NaN, infinite or too large for the format's scales.
+        If a weight is NaN, infinite or too large for the format's scales, or if the weights are
+        so small that the format would mostly erase them.
 
     Examples
     --------
@@ -65,12 +68,29 @@ def quantize(
     weights = as_float_array("quantize", "w", w)
     if weights.ndim < 2:
         raise ValueError(f"quantize: w must have shape (..., N, K), got {weights.shape}")
-    priorities = _priorities(layout, importance, weights.shape)
+    encode = partial(_encode, layout, _priorities(layout, importance, weights.shape))
+    if not weights.size:
+        return encode(weights)
+    q = with_nvfp4_scale(encode, weights) if layout.name == "nvfp4" else encode(weights)
+    if q is None:
+        _refuse(layout, weights)
+    check_not_erased(encode, weights, q)
+    return q
+
+
+def weight_limits(layout: Layout) -> tuple[float, float]:
+    """The least and the greatest weight that `quantize` accepts."""
+    return (-NVFP4_LIMIT, NVFP4_LIMIT) if layout.name == "nvfp4" else encoder_for(layout).limits
+
+
+def _encode(
+    layout: Layout, priorities: NDArray[np.float32], weights: NDArray[Any]
+) -> QuantizedArray:
     rows, columns = math.prod(weights.shape[:-1]), weights.shape[-1]
     panels = empty_panels(layout, rows, layout.blocks_in(columns))
     matrix = np.ascontiguousarray(weights, native(weights.dtype)).reshape(rows, columns)
     if matrix.size and not encode_panels(layout, matrix, priorities, panels):
-        _refuse(layout, matrix, weights.shape)
+        _refuse(layout, weights)
     return QuantizedArray._over(Storage(layout, panels), weights.shape)
 
 
@@ -121,8 +141,9 @@ def _priorities(
     return np.asarray(np.maximum(shares, _LEAST_IMPORTANCE), np.float32).reshape(padded.shape)
 
 
-def _refuse(layout: Layout, matrix: NDArray[Any], shape: tuple[int, ...]) -> NoReturn:
-    lowest, highest = encoder_for(layout).limits
+def _refuse(layout: Layout, weights: NDArray[Any]) -> NoReturn:
+    (lowest, highest), shape = weight_limits(layout), weights.shape
+    matrix = weights.reshape(-1, shape[-1])
     step = max(1, (1 << 20) // matrix.shape[1])
     for top in range(0, len(matrix), step):
         with np.errstate(invalid="ignore"):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..formats.families import FAMILIES, variant
 from ..formats.layout import Layout
+from ..formats.scaled import Scaled
 from ..formats.table import find_layout
 from .array import QuantizedArray
 
@@ -19,7 +20,11 @@ _LARGEST_GROUP = 1 << 40
 def take_apart(q: QuantizedArray) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     """A description that JSON can hold, and arrays by name: always "blocks", perhaps others."""
     description: dict[str, Any] = {"format": q.format, "shape": list(q.shape)}
-    parts: dict[str, NDArray[Any]] = {"blocks": q._blocks()}
+    parts: dict[str, NDArray[Any]] = {}
+    if isinstance(q._storage.layout, Scaled):
+        parts["blocks"], parts["scale"] = q.to_blocks(return_scale=True)
+    else:
+        parts["blocks"] = q._blocks()
     if q.format in FAMILIES:
         description["variant"] = dict(q._storage.layout.parameters)
         description |= {"group_size": q.group_size, "blocks_version": _BLOCKS_VERSION}
@@ -33,9 +38,9 @@ def put_together(
 ) -> QuantizedArray:
     """The reverse. Anything amiss is a KeyError, a TypeError or a ValueError."""
     layout, shape = find_layout(_CALL, description["format"]), description["shape"]
-    keys, names, group_size = {"format", "shape"}, {"blocks"}, None
+    keys, names, group_size = {"format", "shape"}, {"blocks", "scale"}, None
     if layout.name in FAMILIES:
-        keys, names = keys | {"variant", "group_size", "blocks_version"}, names | {"order"}
+        keys, names = keys | {"variant", "group_size", "blocks_version"}, {"blocks", "order"}
         layout, group_size = _variant(layout.name, description), description["group_size"]
         if type(group_size) is not int or not 0 < group_size <= _LARGEST_GROUP:
             raise ValueError(f"group_size must be a positive integer, got {group_size!r}")
@@ -44,7 +49,8 @@ def put_together(
     if not isinstance(shape, list | tuple) or not shape:
         raise TypeError(f"shape must be a list of integers, got {shape!r}")
     order = _permutation(parts["order"], shape[-1]) if "order" in parts else None
-    return QuantizedArray._of_blocks(_CALL, layout, parts["blocks"], shape, group_size, order)
+    array = QuantizedArray._of_blocks(_CALL, layout, parts["blocks"], shape, group_size, order)
+    return array._with_scale(parts["scale"], _CALL) if "scale" in parts else array
 
 
 def _variant(name: str, description: Mapping[str, Any]) -> Layout:

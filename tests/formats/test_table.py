@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import numbamm as nmm
-from numbamm.cpu.quantize.encode import encoder_for
 from numbamm.formats.table import LAYOUTS, find_layout
+from numbamm.ops.quantize import weight_limits
 from tests.oracle import BEYOND_GGUF_PACKAGE, FIXTURES, GGUF_FORMATS, decode, random_blocks
 from tests.processes import ROOT
 
@@ -56,5 +56,5 @@ def test_the_docs_table_agrees():
         assert bool(span) == format.can_quantize
         if span:
             ends = re.sub("±(.*)", r"-\1 to \1", span).replace(",", "").split(" to ")
-            shares = np.array(ends, float) / encoder_for(find_layout("", name)).limits
+            shares = np.array(ends, float) / weight_limits(find_layout("", name))
             assert ((shares > 0.9) & (shares <= 1)).all(), name

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numbamm as nmm
-from numbamm.cpu.quantize.encode import encoder_for
 from numbamm.formats.table import LAYOUTS
+from numbamm.ops.quantize import weight_limits
 from tests.oracle import (
     FIXTURES,
     FLOAT_DTYPES,
@@ -20,7 +20,8 @@ ENCODABLE = [name for name in GGUF_FORMATS if nmm.FORMATS[name].can_quantize]
 
 
 def round_trip(w, name, **options):
-    return decode(nmm.quantize(w, name, **options).to_blocks(), name)[:, : w.shape[-1]]
+    blocks, scale = nmm.quantize(w, name, **options).to_blocks(return_scale=True)
+    return decode(blocks, name)[:, : w.shape[-1]] * scale
 
 
 @pytest.mark.parametrize("name", ENCODABLE)
@@ -47,7 +48,7 @@ class TestEveryFormat:
         np.testing.assert_allclose(decoded[4:, :256], w[4:, :256], rtol=2e-3)
 
     def test_weights_at_the_limits_survive_and_beyond_them_are_refused(self, name):
-        lowest, highest = encoder_for(LAYOUTS[name]).limits
+        lowest, highest = weight_limits(LAYOUTS[name])
         w = 0.999 * np.array([[lowest] * 256, [highest] * 256, [lowest, highest] * 128])
         decoded = round_trip(w, name)
         np.testing.assert_allclose(decoded[:2], w[:2], rtol=0.2)

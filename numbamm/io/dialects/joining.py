@@ -10,7 +10,7 @@ from typing import NoReturn
 from ..._errors import FormatError
 from ...ops.array import QuantizedArray
 from ..checkpoint import Contents, Tensor
-from ..entries import Joined, entry_of
+from ..entries import Entry, Joined, entry_of
 from ..files import printable, quoted, refusal
 from .layers import Layer, Rule
 from .unclaimed import Unclaimed, listed
@@ -51,8 +51,8 @@ def join_layers(
             read = partial(_read, rule, path, stem, stored, unclaimed.in_layer(name, pieces))
             tensors[name] = Joined(read, [stored.tensors[piece] for piece in pieces])
         elif reason := unclaimed.why_not_weights(name):
-            message = str(refusal(path, f"{quoted(name)} is not a weight: {reason}; {WAY_OUT}"))
-            tensors[name] = replace(rest[name], make=partial(_refuse, message), supported=False)
+            tensors[name] = refused(path, name, rest[name], reason)
+            message = _message(path, name, reason)
             tensors.refusals.setdefault(f"{name.rpartition('.')[0]}.weight", message)
         else:
             tensors[name] = rest[name]
@@ -62,6 +62,15 @@ def join_layers(
             printable(path),
         )
     return Contents(tensors, stored.metadata)
+
+
+def refused(path: Path, name: str, entry: Entry, reason: str) -> Entry:
+    """An entry that is still listed, and raises when it is made."""
+    return replace(entry, make=partial(_refuse, _message(path, name, reason)), supported=False)
+
+
+def _message(path: Path, name: str, reason: str) -> str:
+    return str(refusal(path, f"{quoted(name)} is not understood: {reason}; {WAY_OUT}"))
 
 
 def _claims(

@@ -94,7 +94,11 @@ class Conversion:
 
         planned = {
             name: Entry(
-                partial(produce, name), step.format, step.shape, dtype=FLOATS.get(step.format)
+                partial(produce, name),
+                step.format,
+                step.shape,
+                dtype=FLOATS.get(step.format),
+                has_scale=step.format == "nvfp4",
             )
             if (step := self.steps.get(name))
             else replace(entry, make=partial(produce, name))

@@ -1,6 +1,7 @@
 """Which format `numbamm quantize` gives each tensor, and what it tells llama.cpp of that."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -39,6 +40,10 @@ _FILE_TYPES = {
     **{"q3_k": 11, "q4_k": 14, "q5_k": 16},
 }
 _USUAL_FALLBACK = "q8_0"
+_TAKES_SCALE = re.compile(
+    r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_(in|out|alpha|beta)"
+    r"|ffn_(gate|up|down)(_exps|_shexp)?|ffn_gate_up_exps))\.weight"
+)
 _QUANTIZATION_VERSION = 2
 
 
@@ -116,8 +121,9 @@ class Recipe:
             traits = Traits.of(metadata, has_head=HEAD in entries)
             wanted = mixture_formats(mixture, columns, traits, has_importance)
         wanted |= overridden
-        if is_model and wanted.get(EMBEDDING) == "nvfp4":
-            choices[EMBEDDING] = Choice("q8_0", "llama.cpp reads no nvfp4 scale for an embedding")
+        for name, format in wanted.items():
+            if is_model and format == "nvfp4" and not _TAKES_SCALE.fullmatch(name):
+                choices[name] = Choice("q8_0", "llama.cpp reads no nvfp4 scale for them")
         return {
             name: choice or self._fitted(wanted[name], entries[name], bool(mixture))
             for name, choice in choices.items()
