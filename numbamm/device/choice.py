@@ -58,6 +58,7 @@ def close_block() -> None:
     if not blocks[thread]:
         del blocks[thread]
     device.__exit__()
+    device.context.publish()
 
 
 def gpu_of(value: Any) -> int | None:

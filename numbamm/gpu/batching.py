@@ -56,9 +56,9 @@ class _Pipeline:
         if copying:
             context.follow(copying, computing)  # the buffers' last owners may still be running
         waiting: list[_Batch] = []
-        for turn, start in enumerate(starts):
+        for number, start in enumerate(starts):
             chosen = slice(start, min(start + rows, len(self._x)))
-            x, result = (buffer[: chosen.stop - start] for buffer in buffers[turn % len(buffers)])
+            x, result = (buffer[: chosen.stop - start] for buffer in buffers[number % len(buffers)])
             with context.device.using(copying):
                 context.write(x, self._x[chosen])
             if copying:

@@ -5,7 +5,6 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from .pool import Pool
 from .tensor import Tensor
 from .transfers import Direct, Staged
 
-_LARGEST_GRID = (1 << 31) - 1, 65535, 65535
+_LONGEST_GRID, _WIDEST_GRID = (1 << 31) - 1, 65535  # on its first axis, and on the others
 
 
 class _Work(NamedTuple):
@@ -30,8 +29,11 @@ class _Work(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.exits: list[ExitStack] = []
+        self.outers: list[tuple[int | None, Stream]] = []  # what each open `with` replaced
         self.recording: list[_Work] | None = None
+        # The temporaries that a program's steps share, and how many the current step has taken.
+        self.scratch: list[Any] | None = None
+        self.taken = 0
 
 
 class Context:
@@ -53,22 +55,42 @@ class Context:
         weakref.finalize(self, self.pool.release).atexit = False
 
     def __enter__(self) -> Self:
-        with ExitStack() as exits:
-            exits.enter_context(self.device.selected())
-            outer = self.device.current_stream()
-            if self._stream and outer.ptr != self._stream.ptr:
-                if outer.ptr:  # CUDA itself has it follow the default stream
-                    self.follow(self._stream, outer)
-                exits.callback(self.follow, outer, self._stream)
-                exits.enter_context(self.device.using(self._stream))
-            exits.callback(self.pool.after_call)
-            if not self.config.enable_async:
-                exits.callback(outer.synchronize)
-            self._thread.exits.append(exits.pop_all())
+        device, stream = self.device, self._stream
+        selected = device.select()
+        outer = device.current_stream()
+        if stream is not None and outer is not stream:
+            try:
+                if outer.ptr:  # CUDA itself keeps it in order with the default stream
+                    self.follow(stream, outer)
+                stream.__enter__()
+            except BaseException:
+                device.deselect(selected)
+                raise
+        self._thread.outers.append((selected, outer))
         return self
 
     def __exit__(self, *_error: object) -> None:
-        self._thread.exits.pop().close()
+        (selected, outer), stream = self._thread.outers.pop(), self._stream
+        try:
+            if stream is not None and outer is not stream:
+                stream.__exit__()
+                outer.use()  # CuPy returns to the last `with`, and forgets a stream chosen by `use`
+                if outer.ptr:
+                    self.follow(outer, stream)
+            elif not self.config.enable_async:
+                outer.synchronize()
+            self.pool.after_call()
+        finally:
+            self.device.deselect(selected)
+
+    def publish(self) -> None:
+        """Outside `with`: have streams that follow the default one, as other Gpus' do, follow ours.
+
+        That holds up the whole device, so it is only for work on arrays that the user has.
+        """
+        with self.device.selected():
+            if self._stream is not None and not (outer := self.device.current_stream()).ptr:
+                self.follow(outer, self._stream)
 
     @property
     def is_recording(self) -> bool:
@@ -85,6 +107,23 @@ class Context:
         shape, dtype = [shape] if isinstance(shape, int) else shape, np.dtype(dtype)
         memory = self.pool.allocate(math.prod(shape) * dtype.itemsize)
         return Tensor(memory, memory.ptr, dtype, shape)
+
+    def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        """`empty`, for what kernels write and have finished with by the end of a plan."""
+        blocks, place = self._thread.scratch, self._thread.taken
+        if blocks is None:
+            return self.empty(shape, dtype)
+        self._thread.taken += 1
+        if (
+            place == len(blocks)
+            or blocks[place].nbytes < math.prod(shape) * np.dtype(dtype).itemsize
+        ):
+            blocks[place : place + 1] = [self.empty(shape, dtype)]
+        return Tensor(blocks[place].owner, blocks[place].address, np.dtype(dtype), shape)
+
+    def recycle_scratch(self) -> None:
+        """While recording: let the next plan have the temporaries of the earlier ones."""
+        self._thread.scratch, self._thread.taken = self._thread.scratch or [], 0
 
     def zeros(self, shape: Sequence[int] | int, dtype: DTypeLike) -> Tensor:
         tensor = self.empty(shape, dtype)
@@ -131,15 +170,15 @@ class Context:
 
     def launch(self, kernel: Kernel, grid: Sequence[int] | int, *arguments: Any) -> None:
         """A pointer is a tensor, an address or None. CuPy checks nothing, so this does."""
-        blocks = (*grid, 1, 1)[:3] if isinstance(grid, Sequence) else (grid, 1, 1)
+        blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 in blocks:
             return
-        if any(count > most for count, most in zip(blocks, _LARGEST_GRID, strict=True)):
+        if blocks[0] > _LONGEST_GRID or max(blocks[1], blocks[2]) > _WIDEST_GRID:
             raise ValueError(
                 f"the arrays are too large for {kernel}: it would need {blocks} blocks"
             )
-        function, threads = self.device.function(kernel), (kernel.program.threads,)
-        self._do(functools.partial(function, blocks, threads, kernel.pack(arguments)), arguments)
+        launch = functools.partial(self.device.function(kernel), blocks, kernel.pack(arguments))
+        self._do(launch, arguments)
 
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
         """List what `step` would have the device do, and give a function that does it."""
@@ -149,7 +188,7 @@ class Context:
             try:
                 step()
             finally:
-                self._thread.recording = outer
+                self._thread.recording, self._thread.scratch = outer, None
 
             def one_by_one() -> None:
                 for work in works:

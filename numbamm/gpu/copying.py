@@ -3,12 +3,15 @@
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
+from .._integers import ceildiv
 from .context import Context
 from .kernel import Program, kernel
 from .simt import (
+    BFLOAT16,
     FLOAT16,
+    Int32,
     Int64,
     Int64s,
     Pointer,
@@ -18,9 +21,11 @@ from .simt import (
     register_dtype,
     thread_index,
     when,
+    where,
 )
-from .tensor import Axis, Tensor, merged_axes, with_axes
+from .tensor import Array, Axis, Tensor, merged_axes, with_axes
 
+DTYPES = frozenset({BFLOAT16, *map(np.dtype, "?bBhHiIqQefd")})  # that kernels take
 ALIGNMENT = 16  # of the widest load
 _THREADS, _EACH = 256, 4
 _AXES, _MOST_ELEMENTS = 3, 1 << 30  # of one launch
@@ -62,17 +67,36 @@ def copy(context: Context, source: Tensor, out: Tensor, *, adds: bool = False) -
             copy(context, source[key], out[key], adds=adds)
         return
     layout = out.size, *out.shape[1:], *source.steps, *out.steps
-    blocks = -(-out.size // (_THREADS * _EACH))
+    blocks = ceildiv(out.size, _THREADS * _EACH)
     context.launch(_copy(source.dtype, out.dtype, adds), blocks, source, out, *layout)
 
 
+def fill(context: Context, out: Array, array: Any, *, adds: bool = False) -> None:
+    """`out[...] = array` or `out += array`, with broadcasting and any cast."""
+    if isinstance(out, Tensor):
+        if out.dtype not in DTYPES:
+            raise TypeError(f"on the GPU, out must be real, got {out.dtype}")
+        source = context.tensor(array if isinstance(array, Tensor) else np.asarray(array))
+        return copy(context, source.broadcast_to(out.shape), out, adds=adds)
+    if isinstance(array, Tensor):
+        is_direct = array.shape == out.shape and not adds
+        array = context.read(packed(context, array), out if is_direct else None)
+    if array is not out:
+        with np.errstate(all="ignore"):
+            np.copyto(out, out + array if adds else array, casting="unsafe")
+
+
 def take_rows(
-    context: Context, matrix: Tensor, rows: NDArray[np.intp], dtype: np.dtype[Any]
-) -> Tensor:
-    """`matrix[rows]` in a float dtype, for rows that are in range."""
-    out = context.empty((len(rows), matrix.shape[1]), dtype)
-    arguments = matrix, context.tensor(rows.astype(np.int64)), out, matrix.shape[1], *matrix.steps
-    context.launch(_take_rows(matrix.dtype, dtype), len(rows), *arguments)
+    context: Context, matrix: Tensor, out: Tensor, indices: Tensor, scale: float, add: bool
+) -> None:
+    """`out = scale * matrix[indices]`, or `out +=`, for int64 indices that are in range."""
+    arguments = matrix, indices, out, scale, add, matrix.shape[1], *matrix.steps
+    context.launch(_take_rows(matrix.dtype, out.dtype), indices.size, *arguments)
+
+
+def taken(context: Context, matrix: Tensor, indices: Tensor) -> Tensor:
+    out = context.empty((indices.size, matrix.shape[1]), matrix.dtype)
+    take_rows(context, matrix, out, indices, 1, False)
     return out
 
 
@@ -83,6 +107,7 @@ def in_memory(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 @kernel({(np.dtype(np.float32), FLOAT16, False): "F2F"})
 def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
+    """Each thread moves a few elements, numbered in C order over three axes of any strides."""
     source_dtype, out_dtype = in_memory(old), in_memory(new)
 
     def body(
@@ -100,7 +125,7 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
     ) -> None:
         first = (block_index() * (_THREADS * _EACH) + thread_index()).to(np.uint32)
         moves = []
-        for index in (first + turn * _THREADS for turn in range(_EACH)):
+        for index in (first + step * _THREADS for step in range(_EACH)):
             line = index // columns
             page, row, column = (
                 i.to(np.int64) for i in (line // rows, line % rows, index % columns)
@@ -119,16 +144,24 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
 
 @kernel({(FLOAT16, np.dtype(np.float32)): ""})
 def _take_rows(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
+    """A block copies one row of a matrix of any strides to contiguous `out`."""
+    wide = register_dtype(new)
+
     def body(
         matrix: Annotated[Pointer, old],
         rows: Int64s,
         out: Annotated[Pointer, new],
+        scale: Annotated[Value, wide],
+        add: Int32,
         width: Int64,
         row_step: Int64,
         column_step: Int64,
     ) -> None:
         row, place = matrix + rows[block_index()] * row_step, block_index().to(np.int64) * width
         for column in loop(width, start=thread_index().to(np.int64), step=_THREADS):
-            out[place + column] = row[column * column_step]
+            value = row[column * column_step].to(wide) * scale
+            out[place + column] = where(
+                add != 0, value + (out + place + column).load_if(add != 0), value
+            )
 
     return Program(body, _THREADS)

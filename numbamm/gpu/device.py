@@ -20,10 +20,11 @@ from .kernel import Kernel
 from .tensor import Tensor
 
 Stream: TypeAlias = Any
-Function: TypeAlias = Callable[..., None]  # takes the grid, the block and the arguments
+Function: TypeAlias = Callable[[tuple[int, ...], bytes], None]  # takes a grid and packed arguments
 
 _INSTALL = 'pip install "numbamm[cuda13]", or "numbamm[cuda12]" for a CUDA 12 driver'
 _OLDEST = 8, 0
+_MOST_PARAMETERS = 64
 
 
 def import_cupy() -> Any:
@@ -75,6 +76,8 @@ class Device:
 
     def __init__(self, cupy: Any, number: int) -> None:
         self._cupy, self._cuda, self._runtime = cupy, cupy.cuda, cupy.cuda.runtime
+        self._driver = cupy.cuda.driver
+        self.current_stream: Callable[[], Stream] = cupy.cuda.get_current_stream
         properties = self._runtime.getDeviceProperties(number)
         self.id = number
         self.name: str = properties["name"].decode()
@@ -89,28 +92,35 @@ class Device:
     def __str__(self) -> str:
         return "{}: {} (compute capability {}.{})".format(self.id, self.name, *self.capability)
 
+    def select(self) -> int | None:
+        """Make this the thread's device, and give what `deselect` takes.
+
+        They swap the driver's contexts: going back by `cudaSetDevice` would make one on GPU 0.
+        """
+        outer: int = self._driver.ctxGetCurrent()
+        if outer == self._primary_context:
+            return None
+        is_other = outer or self._runtime.getDevice() != self.id
+        self._driver.ctxSetCurrent(self._primary_context)
+        return outer if is_other else None
+
+    def deselect(self, outer: int | None) -> None:
+        if outer is not None:
+            self._driver.ctxSetCurrent(outer)
+
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        """Make this the thread's device for a while.
-
-        It swaps the driver's contexts: returning by `cudaSetDevice` would make one on GPU 0.
-        """
-        driver = self._cuda.driver
-        outer = driver.ctxGetCurrent()
-        is_other = self._runtime.getDevice() != self.id
-        if is_other:
-            driver.ctxSetCurrent(self._primary_context)
+        outer = self.select()
         try:
             yield
         finally:
-            if is_other:
-                driver.ctxSetCurrent(outer)
+            self.deselect(outer)
 
     @functools.cached_property
     def _primary_context(self) -> int:
         with ThreadPoolExecutor(1) as thread:  # so that this one keeps its device
             thread.submit(self._runtime.setDevice, self.id).result()
-            return int(thread.submit(self._cuda.driver.ctxGetCurrent).result())
+            return int(thread.submit(self._driver.ctxGetCurrent).result())
 
     def free_bytes(self) -> int:
         return int(self._runtime.memGetInfo()[0])
@@ -136,11 +146,10 @@ class Device:
         return np.frombuffer(self._cuda.alloc_pinned_memory(count), np.uint8, count)
 
     def export(self, tensor: Tensor) -> Any:
-        pointer = tensor.owner + (tensor.address - tensor.owner.ptr if tensor.size else 0)
+        pointer = tensor.owner
+        if tensor.address != pointer.ptr and tensor.size:
+            pointer = pointer + (tensor.address - pointer.ptr)
         return self._cupy.ndarray(tensor.shape, tensor.dtype, pointer, tensor.strides)
-
-    def current_stream(self) -> Stream:
-        return self._cuda.get_current_stream()
 
     def new_stream(self, *, isolated: bool) -> Stream:
         """Unless it is isolated, CUDA keeps it in order with the default stream."""
@@ -203,10 +212,30 @@ class Device:
     def _load(self, kernel: Kernel) -> Function:
         ptx, module = compiler.to_ptx(kernel, self.capability), self._cuda.Module()
         module.load(compiler.to_cubin(kernel, self.capability))
-        function, driver = module.get_function(ptx.entry), self._cuda.driver
+        function, driver = module.get_function(ptx.entry), self._driver
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(function.ptr, attribute, ptx.shared_bytes)
-        return functools.partial(function, shared_mem=ptx.shared_bytes)
+        block, current_stream = (
+            (kernel.program.threads, 1, 1, ptx.shared_bytes),
+            self.current_stream,
+        )
+
+        def launch(grid: tuple[int, ...], arguments: bytes) -> None:
+            """CuPy's own call would convert each argument anew, at several times the cost."""
+            _slots.bytes[: len(arguments)] = arguments
+            driver.launchKernel(function.ptr, *grid, *block, current_stream().ptr, _slots.table, 0)
+
+        return launch
 
 
+class _Slots(threading.local):
+    """Room for a launch's arguments, and the address of a table that points to each."""
+
+    def __init__(self) -> None:
+        values = np.zeros(_MOST_PARAMETERS, np.uint64)
+        self._pointers = values.ctypes.data + 8 * np.arange(_MOST_PARAMETERS, dtype=np.uint64)
+        self.bytes, self.table = values.data.cast("B"), self._pointers.ctypes.data
+
+
+_slots = _Slots()
 _device = functools.cache(Device)

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import struct
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .simt import Pointer
+from .tensor import Tensor
 
 Constants: TypeAlias = tuple[Any, ...]
 
@@ -32,22 +35,27 @@ class Kernel:
         self.parameters = [
             Parameter(kind.__origin__ is Pointer, np.dtype(kind.__metadata__[0])) for kind in kinds
         ]
+        codes = ("Q" if is_pointer else dtype.char for is_pointer, dtype in self.parameters)
+        self._format = struct.Struct("".join(f"{code}0q" for code in codes))
 
-    def pack(self, arguments: Sequence[Any]) -> tuple[np.generic, ...]:
-        """The arguments as NumPy scalars of the parameters' dtypes, which CuPy passes on."""
-        packed = []
-        for (is_pointer, dtype), value in zip(self.parameters, arguments, strict=True):
-            if is_pointer:
-                packed.append(np.int64(0 if value is None else getattr(value, "address", value)))
-            elif dtype.kind == "f":
-                with np.errstate(over="ignore"):
-                    packed.append(dtype.type(value))
-            else:
-                try:
-                    packed.append(dtype.type(int(value)))
-                except OverflowError:
-                    raise ValueError(f"a size of {value} is too large for {self}") from None
-        return tuple(packed)
+    def pack(self, arguments: Sequence[Any]) -> bytes:
+        """The arguments in their parameters' dtypes, each at a multiple of 8 bytes."""
+        values = [a.address if type(a) is Tensor else 0 if a is None else a for a in arguments]
+        try:
+            return self._format.pack(*values)
+        except (struct.error, OverflowError):
+            return self._format.pack(
+                *starmap(self._converted, zip(self.parameters, values, strict=True))
+            )
+
+    def _converted(self, parameter: Parameter, value: Any) -> Any:
+        if parameter.is_pointer:
+            return value
+        try:
+            with np.errstate(over="ignore"):
+                return parameter.dtype.type(value if parameter.dtype.kind == "f" else int(value))
+        except OverflowError:
+            raise ValueError(f"a size of {value} is too large for {self}") from None
 
     def __repr__(self) -> str:
         return self.name

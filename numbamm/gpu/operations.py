@@ -1,13 +1,47 @@
-"""`Device` on a GPU."""
+"""`Device` on a GPU. Buffers are tensors, plans launch kernels, and a program is a CUDA graph."""
 
-from typing import Self
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .._integers import ceildiv
+from ..formats.matrix import Quantized
+from . import copying
 from .context import Context
+from .dense import streaming as dense
+from .dense.experts import multiply_experts
+from .quantized import storage
+from .quantized.product import Epilogue, multiply
+from .quantized.storage import DeviceStorage
+from .quantized.streaming import decode_anywhere, multiply_anywhere
+from .routing import Routing
+from .selection import axes, sampling
+from .simt import register_dtype
+from .tensor import Array, Tensor
+from .transformer import attention, rows
+from .transformer.ring import Rings
+
+Plan: TypeAlias = Callable[..., None]
+_Strided: TypeAlias = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _planned(driver: Callable[..., None]) -> Callable[..., Plan]:
+    """A method whose plan calls `driver(context, *the method's arguments, *the buffers)`."""
+
+    def prepare(self: "GpuDevice", *sizes: Any, **options: Any) -> Plan:
+        return functools.partial(driver, self.context, *sizes, **options)
+
+    return prepare
 
 
 class GpuDevice:
     def __init__(self, context: Context) -> None:
-        self.context, self.id = context, context.device.id
+        self.context = context
+        self.id: int | None = context.device.id
 
     def __enter__(self) -> Self:
         self.context.__enter__()
@@ -15,3 +49,174 @@ class GpuDevice:
 
     def __exit__(self, *error: object) -> None:
         self.context.__exit__()
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = _FLOAT32) -> Tensor:
+        return self.context.zeros(shape, dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike, beside: Any = None) -> Array:
+        if isinstance(beside, np.ndarray):
+            return np.empty(shape, dtype)
+        return self.context.empty(shape, dtype)
+
+    def put(self, array: Any, dtype: DTypeLike) -> Tensor:
+        return self.context.tensor(self.contiguous(array, dtype))
+
+    def contiguous(self, array: Any, dtype: DTypeLike) -> Array:
+        if isinstance(array, Tensor):
+            return copying.contiguous(self.context, array, dtype)
+        with np.errstate(all="ignore"):  # as in the kernels, overflow is a quiet infinity
+            return np.asarray(array, dtype, order="C")
+
+    def write(self, buffer: Tensor, values: NDArray[Any]) -> None:
+        self.context.write(buffer, values)
+
+    def read(self, buffer: Tensor) -> NDArray[Any]:
+        return self.context.read(copying.packed(self.context, buffer))
+
+    def fill(self, out: Any, array: Any, *, add: bool = False) -> None:
+        copying.fill(self.context, out, array, adds=add)
+
+    def deliver(self, array: Any, like: Any) -> Any:
+        if isinstance(like, np.ndarray):
+            return self.read(array) if isinstance(array, Tensor) else array
+        return self.context.device.export(self.context.tensor(array))
+
+    def matrix(self, weight: Any) -> Quantized | Tensor:
+        if isinstance(weight, Quantized):
+            return storage.uploaded(self.context, weight)
+        return self.context.tensor(weight)
+
+    def stack(self, weights: Any, count: int) -> Quantized | Tensor:
+        if isinstance(weights, Quantized | Tensor | np.ndarray):
+            return self.matrix(weights)
+        if isinstance(weights[0], Quantized):
+            return self.matrix(storage.joined(weights))
+        stack = self.context.empty((count, *weights[0].shape), weights[0].dtype)
+        for number, matrix in enumerate(weights):
+            self.fill(stack[number], matrix)
+        return stack
+
+    def bias(self, array: Any, dtype: np.dtype[Any] = _FLOAT32) -> Tensor:
+        return self.put(array, register_dtype(dtype))
+
+    def rings(
+        self, count: int, heads: int, head_size: int, length: int, dtype: np.dtype[Any], tokens: int
+    ) -> Rings:
+        return Rings(self.context, count, heads, head_size, length, dtype, tokens)
+
+    def program(self, steps: Sequence[Any]) -> Callable[[], None]:
+        def run() -> None:
+            for plan, buffers in steps:
+                self.context.recycle_scratch()
+                plan(*buffers)
+
+        return self.context.record(run)
+
+    def matmul(
+        self, a: _Strided, b: _Strided, out: _Strided, dtype: np.dtype[Any], scale: float = 1.0
+    ) -> Plan:
+        return dense.plan_matmul(self.context, (a, b, out), dtype, scale)
+
+    def linear(
+        self,
+        matrix: Any,
+        rows: int,
+        dtype: np.dtype[Any] = _FLOAT32,
+        *,
+        scale: float = 1.0,
+        exact: bool = False,
+        has_bias: bool = False,
+        add: bool = False,
+        hop: int | None = None,
+    ) -> Plan:
+        context = self.context
+
+        def quantized(x: Any, bias: Tensor | None, out: Any) -> None:
+            epilogue, (kept, _, width, depth) = Epilogue(bias, scale, add), matrix
+            if context.fuses and type(x) is type(out) is Tensor and type(kept) is DeviceStorage:
+                return multiply(context, x, matrix, out, epilogue, exact)
+            x, out = x.reshape((rows, depth)), out.reshape((rows, width))
+            multiply_anywhere(context, x, matrix, out, epilogue, exact)
+
+        def floats(x: Any, bias: Tensor | None, out: Any) -> None:
+            (width, depth), size = matrix.shape, dtype.itemsize
+            x = x.strided((rows, depth), (hop * size, size)) if hop else x.reshape((rows, depth))
+            out = out.reshape((rows, width))
+            result = context.scratch(out.shape, dtype) if add else out
+            dense.multiply_anywhere(context, x, matrix.T, result, scale, bias, exact)
+            if add:
+                self.fill(out, result, add=True)
+
+        return quantized if isinstance(matrix, Quantized) else floats
+
+    def experts(
+        self,
+        stack: Any,
+        count: int,
+        rows: int,
+        share: int,
+        dtype: np.dtype[Any] = _FLOAT32,
+        *,
+        scale: float = 1.0,
+        exact: bool = False,
+        has_bias: bool = False,
+        used: NDArray[np.intp] | None = None,
+    ) -> Plan:
+        context, is_quantized = self.context, isinstance(stack, Quantized)
+        width, depth = (stack.rows // count, stack.columns) if is_quantized else stack.shape[1:]
+        is_resident = isinstance(stack.storage if is_quantized else stack, DeviceStorage | Tensor)
+        chosen = None if is_resident or used is None or len(used) == count else used
+
+        per_expert = ceildiv(rows, count if used is None else len(used))
+
+        def plan(x: Any, indices: Any, bias: Tensor | None, out: Any) -> None:
+            weights, routing = stack, Routing(context.tensor(indices), count, share, per_expert)
+            if chosen is not None:  # only these are uploaded, so they are numbered afresh
+                weights = (
+                    storage.some_experts(stack, width, chosen) if is_quantized else stack[chosen]
+                )
+                numbers = context.tensor(np.searchsorted(chosen, np.arange(count))[:, None])
+                routing = Routing(
+                    copying.taken(context, numbers, routing.indices), len(chosen), share, per_expert
+                )
+                if bias is not None:
+                    bias = copying.taken(context, bias, context.tensor(chosen))
+            given, weights = context.tensor(x).reshape((rows // share, depth)), self.matrix(weights)
+            result = out if isinstance(out, Tensor) else context.empty(out.shape, dtype)
+            if isinstance(weights, Quantized):
+                epilogue = Epilogue(bias, scale)
+                multiply(context, given, weights.part(0, width), result, epilogue, exact, routing)
+            else:
+                results = result.reshape((rows, width))
+                multiply_experts(context, given, weights, results, routing, scale, bias, exact)
+            if result is not out:
+                self.fill(out, result)
+
+        return plan
+
+    def dequantize(self, matrix: Quantized, dtype: np.dtype[Any]) -> Plan:
+        return lambda out: decode_anywhere(self.context, matrix, out.reshape(matrix.shape))
+
+    def take(
+        self,
+        table: Any,
+        rows: int,
+        dtype: np.dtype[Any] = _FLOAT32,
+        *,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> Plan:
+        take = storage.decode if isinstance(table, Quantized) else copying.take_rows
+        return lambda indices, out: take(self.context, table, out, indices, scale, add)
+
+    def top_k(self, a: _Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
+        return functools.partial(axes.select, self.context, mode, sort, nan_first)
+
+    sample = _planned(sampling.sample)
+    route = _planned(sampling.route)
+    norm = _planned(rows.normalise)
+    activate = _planned(rows.activate)
+    gate = _planned(rows.gate)
+    mix = _planned(rows.mix)
+    rotate = _planned(rows.rotate)
+    attention = _planned(attention.attend)

@@ -1,14 +1,16 @@
 """Arrays in device memory, as kernels' drivers see them."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 
-def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+@functools.lru_cache(1024)
+def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -26,7 +28,7 @@ class Tensor:
         strides: Sequence[int] | None = None,
     ) -> None:
         self.owner, self.address, self.dtype, self.shape = owner, address, dtype, tuple(shape)
-        self.strides = tuple(strides or contiguous_strides(shape, dtype.itemsize))
+        self.strides = tuple(strides or contiguous_strides(self.shape, dtype.itemsize))
 
     @property
     def ndim(self) -> int:
@@ -49,6 +51,8 @@ class Tensor:
     @property
     def is_contiguous(self) -> bool:
         wanted = contiguous_strides(self.shape, self.dtype.itemsize)
+        if self.strides == wanted:
+            return True
         axes = zip(self.shape, self.strides, wanted, strict=True)
         return not self.size or all(length == 1 or a == b for length, a, b in axes)
 
@@ -58,7 +62,7 @@ class Tensor:
 
     @property
     def mT(self) -> "Tensor":
-        return self.transpose((*range(self.ndim - 2), -1, -2))
+        return self.swapaxes(-1, -2)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -85,6 +89,11 @@ class Tensor:
     def transpose(self, axes: Sequence[int]) -> "Tensor":
         return self.strided([self.shape[i] for i in axes], [self.strides[i] for i in axes])
 
+    def swapaxes(self, first: int, second: int) -> "Tensor":
+        axes = [*range(self.ndim)]
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.transpose(axes)
+
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
         strides = [step * self.dtype.itemsize for step in self.steps]
         return self.strided(shape, [0] * (len(shape) - self.ndim) + strides)
@@ -92,6 +101,8 @@ class Tensor:
     def reshape(self, shape: Sequence[int] | int) -> "Tensor":
         shape = [shape] if isinstance(shape, int) else shape
         shape = [self.size // -math.prod(shape) if length == -1 else length for length in shape]
+        if tuple(shape) == self.shape:
+            return self
         assert self.is_contiguous
         assert math.prod(shape) == self.size
         return Tensor(self.owner, self.address, self.dtype, shape)
@@ -116,6 +127,9 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.address:#x}, {self.dtype}, {self.shape}, {self.strides})"
+
+
+Array: TypeAlias = NDArray[Any] | Tensor  # on either side of the bus
 
 
 class Axis(NamedTuple):

@@ -106,7 +106,14 @@ class Gpu:
         if not callable(step):
             raise TypeError(f"record: step must be callable, got {type(step).__name__}")
         with self:
-            return self._context.record(step)
+            context = self._context
+            replay = context.record(step)
+
+        def replay_in_order() -> None:
+            replay()
+            context.publish()
+
+        return replay_in_order
 
     def synchronize(self) -> None:
         """Wait until the device has done all that this `Gpu` was asked to."""

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numbamm.ops.backend import backend_for
 
 import numbamm as nmm
 from numbamm.gpu import transfers
@@ -327,11 +326,10 @@ def test_an_exact_layer_is_never_narrowed(make_gpu, operands):
 
 def test_a_decoders_small_products_are_not_narrowed(make_gpu, operands):
     (a, b), gpu = operands, half_precision(make_gpu)
-    backend = backend_for("test", gpu)
-    x, out = backend.zeros(a.shape), backend.zeros((len(a), b.shape[1]))
-    backend.write(x, a)
-    backend.linear(x, backend.matrix(b.T, False), out)
-    assert_product(backend.read(out), a, b)
+    with gpu._device as device:
+        x, out = device.put(a, a.dtype), device.zeros((len(a), b.shape[1]))
+        device.linear(device.matrix(b.T), len(a))(x, None, out)
+        assert_product(device.read(out), a, b)
 
 
 def test_half_precision_passes_on_zeros_and_what_is_not_finite(make_gpu):

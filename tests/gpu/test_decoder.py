@@ -75,13 +75,15 @@ def test_a_ring_is_a_sliding_window_however_tokens_are_cut(shape, group, length,
     assert_array_equal(np.hstack([attention(q[c], k[c], v[c], cache) for c in cuts]), whole)
 
 
-def test_a_long_window_is_split_among_blocks(launched, monkeypatch):
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-5), (ml_dtypes.bfloat16, 3e-2)])
+def test_a_long_window_is_split_among_blocks(dtype, error, launched, monkeypatch, context):
     """The first tokens leave most splits empty, and the last see a ring that has wrapped."""
     monkeypatch.setattr("numbamm.gpu.transformer.attention._LEAST_SPLIT", 8)
+    monkeypatch.setattr(context.device, "multiprocessors", 12)
     q, k, v = (normal(seed, 36, 1, 256) for seed in range(3))
-    result = attention(q, k, v, KVCache(1, 256, 26, np.float32))
+    result = attention(q, k, v, KVCache(1, 256, 26, dtype))
     assert "merge_splits" in launched[-1]
-    assert_allclose(result, reference.attention(q, k, v, 26), atol=1e-5)
+    assert_allclose(result, reference.attention(q, k, v, 26), atol=error)
 
 
 def stored(x, dtype):
@@ -92,13 +94,23 @@ def stored(x, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size"), [(np.float16, 128), (ml_dtypes.bfloat16, 256), (np.int8, 68)]
+    ("dtype", "size", "error"),
+    [(np.float16, 128, 1e-3), (ml_dtypes.bfloat16, 256, 1e-2), (np.int8, 52, 2e-2)],
 )
-def test_a_narrow_cache_loses_only_its_rounding(dtype, size):
-    q, k, v = (normal(seed, 40, 1, size) for seed in range(3))
-    result = attention(q, k, v, KVCache(1, size, 35, dtype), scale=0.1)
-    expected = reference.attention(q, stored(k, dtype), stored(v, dtype), 35, 0.1)
-    assert_allclose(result, expected, atol=1e-5)
+def test_a_narrow_cache(dtype, size, error, launched):
+    """Single tokens lose only its rounding. A prompt goes to the tensor cores."""
+    q, k, v = (normal(seed, 22, 1, size) for seed in range(3))
+    cache = KVCache(1, size, 19, dtype)
+    expected = reference.attention(q, stored(k, dtype), stored(v, dtype), 19, 0.1)
+    assert_allclose(attention(q[:21], k[:21], v[:21], cache, scale=0.1), expected[:21], atol=error)
+    assert "attend_tile" in launched[-1]
+    assert_allclose(attention(q[21:], k[21:], v[21:], cache, scale=0.1), expected[21:], atol=1e-5)
+
+
+def test_queries_of_any_size_reach_the_tensor_cores():
+    q, k, v = (normal(seed, 8, 1, 8).astype(np.float16) for seed in range(3))
+    q = q * np.logspace(-30, 30, 8, dtype=np.float32)[:, None, None]
+    assert_allclose(attention(q, k, v, KVCache(1, 8, 8)), reference.attention(q, k, v), atol=2e-3)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.int8])
@@ -119,8 +131,8 @@ def test_float16_saturates_and_int8_keeps_zeros():
 @pytest.mark.parametrize("position", [2**31 - 3, 2**32 - 3, 2**50 + 2**32 - 3])
 def test_positions_past_32_bits(position):
     x, cache = normal(0, 12, 1, 8), KVCache(1, 8, 4, np.float32)
-    attention(x[:1], x[:1], x[:1], cache)
-    cache._position[0] = position - 4
+    attention(x, x, x, cache)
+    cache._position = position - 4
     assert_allclose(attention(x, x, x, cache)[3:], reference.attention(x, x, x, 4)[3:], atol=1e-5)
 
 
@@ -130,7 +142,7 @@ def test_a_cache_stays_on_its_device_and_forks_there(launched):
     with on_cpu():
         fork = copy.deepcopy(cache)
         assert_array_equal(attention(-x, x, -x, fork), attention(-x, x, -x, cache))
-    assert sum("_attend" in name for name in launched) == 6
+    assert sum("attend_" in name for name in launched) == 6
 
 
 def test_a_cache_that_the_cpu_filled_is_refused():

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import numbamm as nmm
+from numbamm.device import choice
 from numbamm.gpu import compiler, copying
 from numbamm.gpu.dense import plain_cores
 from numbamm.gpu.device import import_cupy, is_device_array
-from numbamm.ops import placement
 from tests.processes import run_python
 
 from .conftest import has_hardware
@@ -51,14 +51,14 @@ def test_the_docstrings_example(make_gpu):
 def test_the_block_is_per_thread_and_can_be_entered_again(make_gpu, a, launched):
     gpu = make_gpu()
     with gpu, ThreadPoolExecutor(1) as other:
-        assert other.submit(placement.context_for, "matmul", a).result() is None
+        assert other.submit(choice.device_for, "matmul", a).result() is choice.CPU
         with gpu:
             nmm.matmul(a, a)
         nmm.matmul(a, a)
     with pytest.raises(KeyError), gpu:
         raise KeyError
     assert len(launched) == 2
-    assert not placement.blocks
+    assert not choice.blocks
 
 
 def test_threads_share_a_gpu(make_gpu, a):

@@ -44,6 +44,7 @@ def check(gpu):
 def all_rows_are_long(monkeypatch):
     """Small arrays then take the path of huge ones."""
     monkeypatch.setattr(driver, "_MEDIUM", 0)
+    monkeypatch.setattr(driver, "_VOCABULARY", 0)
 
 
 def any_bits(rng, dtype, length):
@@ -78,11 +79,20 @@ def test_long_rows_and_long_sorts_of_every_size(dtype, mode, rng, check):
     check(a, 1100, mode)
 
 
+@pytest.mark.usefixtures("all_rows_are_long")
 @pytest.mark.parametrize("order", orders(100))
 def test_awkward_orders(order, check):
-    check(orders(70_000)[order], 700, sort=False)
+    check(orders(30_000)[order], 300, sort=False)
 
 
+@pytest.mark.parametrize(("k", "sort"), [(1, True), (50, False), (1024, True)])
+def test_a_vocabulary_takes_two_launches(k, sort, check, launched):
+    rows = orders(20_003)
+    check(np.stack([rows[order] for order in ("rising", "constant", "spikes")]), k, sort=sort)
+    assert len(launched) == 2
+
+
+@pytest.mark.usefixtures("all_rows_are_long")
 @pytest.mark.parametrize("k", [1, 66_000])
 def test_the_fewest_and_the_most(k, rng, check):
     check(rng.standard_normal(66_000, np.float32), k, sort=False)
@@ -112,7 +122,7 @@ def test_more_rows_than_a_grid_holds(monkeypatch, rng, check):
 def test_host_rows_travel_in_batches(make_gpu, rng, launched):
     with make_gpu(batch_size=2, dynamic_batching=False):
         cpu.check(rng.standard_normal((20, 5), np.float32), 3, axis=0)
-    assert len(launched) == 2 * 3
+    assert len(launched) == 3
 
 
 @pytest.mark.parametrize(

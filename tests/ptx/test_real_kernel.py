@@ -20,11 +20,11 @@ def test_any_missing_barrier_is_a_race(rng):
         machine = Machine()
         data, values, indices = map(machine.allocate, (a.nbytes, 4 * k, 8 * k))
         machine.write(data, a)
-        arguments = data, values, indices, a.size, k, key_rule(a.dtype, "largest")
+        arguments = data, 0, values, indices, a.size, k, 1, key_rule(a.dtype, "largest")
         machine.load(text).launch(1, kernel.program.threads, ptx.shared_bytes, arguments)
         return machine.read(indices, 8 * k).view(np.int64)
 
-    assert np.array_equal(top_k(ptx.text), np.sort(np.argsort(a)[-k:]))
+    assert np.array_equal(top_k(ptx.text), np.argsort(-a)[:k])
     parts = ptx.text.split(BARRIER)
     assert len(parts) > 4
     for gap in range(1, len(parts)):

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..._integers import ceildiv
 from .. import compiler
 from ..config import GraphOptimizationLevel
 from ..context import Context
@@ -30,12 +31,12 @@ class Method(NamedTuple):
     kernel: Callable[[Types], Kernel]
     rows: int  # of a tile
     columns: int
-    crowd: int  # blocks that keep a multiprocessor busy
+    resident: int  # blocks that keep a multiprocessor busy
     least_depth: int  # that is worth a block of its own
 
     def tiles(self, out: Tensor) -> int:
         *matrices, rows, columns = out.shape
-        return math.prod(matrices) * -(-rows // self.rows) * -(-columns // self.columns)
+        return math.prod(matrices) * ceildiv(rows, self.rows) * ceildiv(columns, self.columns)
 
 
 Options: TypeAlias = tuple[Tensor, Tensor, list[Method]]
@@ -98,7 +99,7 @@ def best(
     device = context.device
 
     def modelled(method: Method) -> int:
-        waves = -(-method.tiles(out) // device.multiprocessors)
+        waves = ceildiv(method.tiles(out), device.multiprocessors)
         return waves * (method.rows * method.columns + _EDGE_COST * (method.rows + method.columns))
 
     def timed(method: Method) -> float:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._integers import ceildiv, round_up
 from ..config import TensorDataType
 from ..context import Context
 from ..copying import contiguous, packed
@@ -22,11 +23,12 @@ _PART_UNIT = 128  # parts of the depth start at multiples of this, which keeps l
 _LONGEST = (1 << 31) - (1 << 12)  # kernels count in int32, and look a few stages ahead
 
 
-class _Epilogue(NamedTuple):
+class Epilogue(NamedTuple):
     scale: float = 1.0
     bias: Tensor | None = None
     row_scales: Tensor | None = None
     column_scales: Tensor | None = None
+    routes: Tensor | None = None  # if given, each matrix of `a` is a tile, and `b` has the experts
 
 
 def multiply(
@@ -58,16 +60,22 @@ def multiply(
     axes = merged_axes((a, b, out), out.ndim - 2)
     padding = [Axis(1, (0, 0, 0))] * (2 - len(axes))
     a, b, out = with_axes((a, b, out), out.ndim - 2, padding + axes)
-    epilogue = _Epilogue(scale, _with_unit_step(context, bias))
+    multiply_lines(context, a, b, out, Epilogue(scale, _with_unit_step(context, bias)), exact)
 
+
+def multiply_lines(
+    context: Context, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, exact: bool
+) -> None:
+    """`a @ b.mT`, for stacks of two axes or more."""
     dtypes = {a.dtype, b.dtype}
     narrows = _FLOAT32 in dtypes and dtypes | {out.dtype} <= _NARROWABLE and a.shape[-1]
     if narrows and context.config.use_half_precision and not exact:
         half = FLOAT16 if context.config.tensor_cores.data_type is TensorDataType.FP16 else BFLOAT16
-        for index in np.ndindex(out.shape[:-2]):
-            (left, down), (right, across) = (narrowed(context, x[index], half) for x in (a, b))
+        for index in np.ndindex(out.shape[: -2 if epilogue.routes is None else 0]):
+            given, weights, result = (x[index][(None,) * len(index[:2])] for x in (a, b, out))
+            (left, down), (right, across) = (_narrowed(context, x, half) for x in (given, weights))
             scaled = epilogue._replace(row_scales=down, column_scales=across)
-            _multiply(context, left[None, None], right[None, None], out[index][None, None], scaled)
+            _multiply(context, left, right, result, scaled)
     else:
         for index in np.ndindex(out.shape[:-4]):
             _multiply(context, a[index], b[index], out[index], epilogue)
@@ -83,31 +91,36 @@ def finish(context: Context, sums: Tensor, out: Tensor, scale: float, bias: Tens
     """`out = scale * sums + bias`, for matrices."""
     if out.size:
         parts = contiguous(context, sums)[None, None, None]
-        _add_parts(
-            context, parts, out[None, None], _Epilogue(scale, _with_unit_step(context, bias))
-        )
+        _add_parts(context, parts, out[None, None], Epilogue(scale, _with_unit_step(context, bias)))
 
 
-def _multiply(context: Context, a: Tensor, b: Tensor, out: Tensor, epilogue: _Epilogue) -> None:
+def _narrowed(context: Context, stack: Tensor, dtype: np.dtype[Any]) -> tuple[Tensor, Tensor]:
+    _, count, lines, depth = stack.shape
+    whole = stack[0, 0] if count == 1 else packed(context, stack).reshape((count * lines, depth))
+    halves, scales = narrowed(context, whole, dtype)
+    return halves.strided(stack.shape, (0, lines * halves.strides[0], *halves.strides)), scales
+
+
+def _multiply(context: Context, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     """For lines in stacks of two axes."""
     types, depth = _types(a.dtype, b.dtype, out, epilogue), a.shape[-1]
     a, b, methods = options(context, types, a, b)
 
     def run(method: Method) -> None:
-        room = method.crowd * context.device.multiprocessors // method.tiles(out)
+        room = method.resident * context.device.multiprocessors // method.tiles(out)
         parts = max(1, min(room, depth // method.least_depth))
-        if parts == 1 and (context.fuses or epilogue == _Epilogue()):
+        if parts == 1 and (context.fuses or epilogue == Epilogue()):
             return _launch(context, method, types, a, b, out[None], epilogue, depth)
-        part_depth = max(1, -(-depth // (parts * _PART_UNIT))) * _PART_UNIT
-        sums = context.empty((max(1, -(-depth // part_depth)), *out.shape), types.sums)
+        part_depth = round_up(max(1, ceildiv(depth, parts)), _PART_UNIT)
+        sums = context.scratch((max(1, ceildiv(depth, part_depth)), *out.shape), types.sums)
         plain = Types.all_of(types.sums)._replace(a=a.dtype, b=b.dtype)
-        _launch(context, method, plain, a, b, sums, _Epilogue(), part_depth)
+        _launch(context, method, plain, a, b, sums, Epilogue(), part_depth)
         _add_parts(context, sums, out, epilogue)
 
     run(best(context, methods, types, out, depth, run))
 
 
-def _add_parts(context: Context, sums: Tensor, out: Tensor, epilogue: _Epilogue) -> None:
+def _add_parts(context: Context, sums: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     method = Method(vectors.add_parts, 1, vectors.FINISH_COLUMNS, 1, 1)
     rows = sums[..., 0].transpose((1, 2, 3, 0))
     types = _types(sums.dtype, sums.dtype, out, epilogue)._replace(sums=sums.dtype)
@@ -121,7 +134,7 @@ def _launch(
     a: Tensor,
     b: Tensor,
     out: Tensor,
-    epilogue: _Epilogue,
+    epilogue: Epilogue,
     part_depth: int,
 ) -> None:
     """`out` has a first axis for the parts of the depth."""
@@ -137,7 +150,7 @@ def _launch(
     )
 
 
-def _types(a: np.dtype[Any], b: np.dtype[Any], out: Tensor, epilogue: _Epilogue) -> Types:
+def _types(a: np.dtype[Any], b: np.dtype[Any], out: Tensor, epilogue: Epilogue) -> Types:
     bias = out.dtype if epilogue.bias is None else epilogue.bias.dtype
     sums = _sum_dtype(a, b, out.dtype)
     return Types(a, b, sums, out.dtype, bias, epilogue.row_scales is not None)

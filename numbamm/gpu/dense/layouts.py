@@ -29,7 +29,7 @@ def empty_like_lines(
     context: Context, shape: Sequence[int], dtype: np.dtype[Any], along_depth: bool
 ) -> Tensor:
     *outer, length = shape if along_depth else (*shape[:-2], shape[-1], shape[-2])
-    padded = context.empty((*outer, length + -length % (ALIGNMENT // dtype.itemsize)), dtype)
+    padded = context.scratch((*outer, length + -length % (ALIGNMENT // dtype.itemsize)), dtype)
     return padded[..., :length] if along_depth else padded[..., :length].mT
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._integers import ceildiv
 from ..context import Context
 from ..kernel import Program, kernel
 from ..simt import (
@@ -43,7 +44,7 @@ def narrowed(context: Context, lines: Tensor, dtype: np.dtype[Any]) -> tuple[Ten
     peaks, scales = context.zeros(len(lines), np.int32), context.empty(len(lines), np.float32)
     source, target = (lines, out) if by_row else (lines.T, out.T)
     rows, columns = source.shape
-    blocks = -(-rows // (_WARPS * _ROWS)) * -(-columns // (WARP * _LOADS))
+    blocks = ceildiv(rows, _WARPS * _ROWS) * ceildiv(columns, WARP * _LOADS)
     layout = rows, columns, *source.steps
     context.launch(_find_peaks(lines.dtype, by_row), blocks, source, peaks, *layout)
     arguments = source, peaks, target, scales, target.steps[0], *layout
@@ -109,6 +110,8 @@ def _find_peaks(dtype: np.dtype[Any], by_row: bool) -> Program:
 
 @kernel({(_FLOAT32, FLOAT16, False): "F2F"})
 def _narrow(old: np.dtype[Any], new: np.dtype[Any], by_row: bool) -> Program:
+    """Scale each line by the power of two that its peak asks for, round it, and note its scale."""
+
     def body(
         source: Annotated[Pointer, old],
         peaks: Int32s,

@@ -1,7 +1,7 @@
 """Products of any real dtypes and strides on the ordinary cores: true float32, float64, integers.
 
 A thread keeps a square of sums in registers. Each stage is loaded into registers while the last
-one is multiplied out of shared memory, where the two take turns.
+one is multiplied out of shared memory, where the two alternate.
 """
 
 from typing import NamedTuple
@@ -39,20 +39,20 @@ class _Operand:
         self._source, self._shape, self._dtype = source, shape, dtype
         self._pitch = shape.rows + _RUN  # padded against bank conflicts
         self._memory = shared(dtype, 2 * _DEPTH * self._pitch)
-        thread, turns = thread_index(), range(shape.rows * _DEPTH // shape.threads)
+        thread, loads = thread_index(), range(shape.rows * _DEPTH // shape.threads)
         if along_depth:
             self._line, self._depth = thread // _DEPTH, thread % _DEPTH
-            self._turns = [(turn * shape.threads // _DEPTH, 0) for turn in turns]
+            self._offsets = [(load * shape.threads // _DEPTH, 0) for load in loads]
         else:
             self._line, self._depth = thread % shape.rows, thread // shape.rows
-            self._turns = [(0, turn * shape.threads // shape.rows) for turn in turns]
+            self._offsets = [(0, load * shape.threads // shape.rows) for load in loads]
 
     def fetch(self, done: Value | int, total_depth: Value) -> list[Value]:
         first = self._source._replace(start=self._source.at(self._line, self._depth + done))
         lines, depths = first.left - self._line, total_depth - done - self._depth
         return [
             first.at(line, depth).load_if((lines > line) & (depths > depth)).to(self._dtype)
-            for line, depth in self._turns
+            for line, depth in self._offsets
         ]
 
     def stage(self, done: Value | int) -> Pointer:
@@ -60,7 +60,7 @@ class _Operand:
 
     def put(self, done: Value | int, values: list[Value]) -> None:
         first = self.stage(done) + self._depth * self._pitch + self._line
-        for (line, depth), value in zip(self._turns, values, strict=True):
+        for (line, depth), value in zip(self._offsets, values, strict=True):
             first[depth * self._pitch + line] = value
 
     def runs(self, done: Value, depth: int, first: Value) -> list[Value]:
@@ -79,6 +79,7 @@ _EXAMPLES = {
 
 @kernel(_EXAMPLES)
 def multiply(types: Types, shape: Shape, a_along_depth: bool, b_along_depth: bool) -> Program:
+    """A block computes one tile. The flags say which axis of each operand is denser in memory."""
     apart = shape.rows // shape.runs
 
     def compute(tile: Tile) -> None:

@@ -101,12 +101,12 @@ class _Operand:
             start, step = source.at(0, line + done) + along, source.depth_step
             elements, lines = source.left - along, depth - done - line
         to = stage + _swizzled(line, chunk)
-        for turn in range(0, self._lines, self._line_stride):
-            below = turn if self._along_depth else turn % _PANEL
-            beside = turn - below
+        for first in range(0, self._lines, self._line_stride):
+            below = first if self._along_depth else first % _PANEL
+            beside = first - below
             count = minimum(maximum(elements - beside, 0), _CHUNK // size) * size
             valid = where(lines > below, count, 0)
-            copy_async(to + turn * _LINE, start + step * below + beside, valid=valid)
+            copy_async(to + first * _LINE, start + step * below + beside, valid=valid)
 
     def square(self, stage: Pointer, index: int, step: int) -> Value:
         """The warp's lines `16 * index` onwards, at one step of the depth."""
@@ -131,6 +131,7 @@ _EXAMPLES = {
 
 @kernel(_EXAMPLES)
 def multiply(types: Types, shape: Shape, a_along_depth: bool, b_along_depth: bool) -> Program:
+    """A block computes one tile. Each operand has aligned runs, along its depth or across it."""
     height, width = shape.rows // 2, shape.columns // shape.warps_across  # of a warp's share
     stage_depth, stage_bytes = _LINE // types.a.itemsize, shape.shared_bytes // shape.stages
 

@@ -11,9 +11,11 @@ import numpy as np
 
 from ..copying import ALIGNMENT, in_memory
 from ..kernel import Program
+from ..routing import NOTHING
 from ..simt import (
     Floats,
     Int32,
+    Int32s,
     Int64,
     Pointer,
     Value,
@@ -22,8 +24,10 @@ from ..simt import (
     fma,
     maximum,
     minimum,
+    return_if,
     vector,
     when,
+    where,
 )
 
 DType: TypeAlias = np.dtype[Any]
@@ -125,6 +129,7 @@ def tiled_program(
         bias: Annotated[Pointer, bias_dtype],
         row_scales: Floats,
         column_scales: Floats,
+        routes: Int32s,
         scale: Annotated[Value, sum_dtype],
         rows: Int32,
         columns: Int32,
@@ -157,8 +162,12 @@ def tiled_program(
         def moved(whole: Lines, line: Value, depth: Value) -> Lines:
             return whole._replace(start=whole.at(line, depth), left=whole.left - line)
 
+        # With routes, `inner` is a tile of rows, which names its matrix of `b`.
+        expert = (routes + inner * _wide(1 + rows)).load_if(~routes.is_null()).to(np.int64)
+        return_if(expert == NOTHING)
+        skipped_columns = expert * _wide(columns) + _wide(column)
         a = a.read_only() + a_outer * outer + a_inner * inner
-        b = b.read_only() + b_outer * outer + b_inner * inner
+        b = b.read_only() + b_outer * outer + b_inner * where(routes.is_null(), inner, expert)
         out += out_outer * outer + out_inner * inner + out_part * _wide(part)
         tile = Tile(
             types,
@@ -168,10 +177,10 @@ def tiled_program(
             column,
             moved(Lines(out, out_row, out_column, rows), row, column),
             scale,
-            bias.read_only() + column,
+            bias.read_only() + skipped_columns,
             ~bias.is_null(),
-            row_scales.read_only() + row,
-            column_scales.read_only() + column,
+            row_scales.read_only() + inner * _wide(rows) + row,
+            column_scales.read_only() + skipped_columns,
         )
         compute(tile)
 

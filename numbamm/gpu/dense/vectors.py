@@ -68,7 +68,7 @@ def dots(types: Types, rows: int, lanes: int) -> Program:
 
 @kernel({(_HALVES, 1, 8): "LDG.E.128"})
 def sweeps(types: Types, rows: int, lanes: int) -> Program:
-    """For a matrix whose rows are contiguous: warps take turns at them, and lanes keep columns."""
+    """For a matrix whose rows are contiguous: warps share them out, and lanes keep columns."""
     columns = WARP * lanes
 
     def compute(tile: Tile) -> None:
@@ -77,7 +77,7 @@ def sweeps(types: Types, rows: int, lanes: int) -> Program:
         sums = [Var(constant(0, types.sums, lanes if lanes > 1 else 0)) for _ in a]
 
         def add(first: Value, count: int) -> None:
-            depths = [first + turn * _SWEEP_WARPS for turn in range(count)]
+            depths = [first + load * _SWEEP_WARPS for load in range(count)]
             loaded = [tile.b.at(column, depth).load(lanes).to(types.sums) for depth in depths]
             for depth, weights in zip(depths, loaded, strict=True):
                 for row, total in zip(a, sums, strict=True):

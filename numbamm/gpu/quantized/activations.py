@@ -6,12 +6,12 @@ import numpy as np
 
 from .. import simt
 from ..kernel import Program, kernel
+from ..routing import NOTHING, open_tile
 from ..simt import Floats, Int32, Int32s, Pointer, Value, Words
 from ..simt.powers import divide, multiplier_for, peak_of
-from .tiles import NO_SLOT, Tile
 
 RUN = 8  # columns that a thread reads at once
-BLOCKS_ABREAST = 4  # a row's four lanes in a tensor-core product each take a block of their own
+STEP_BLOCKS = 4  # a row's four lanes in a tensor-core product each take a block of their own
 _THREADS = 256
 
 
@@ -19,7 +19,7 @@ def row_of(x: Pointer, slot: Value, slots_per_row: Value, columns: Value) -> tup
     """A slot's row and its length, which is 0 if there is no such slot."""
     row = simt.maximum(slot, 0) // slots_per_row
     start = x.read_only() + row.to(np.int64) * columns.to(np.int64)
-    return start, simt.where(slot == NO_SLOT, 0, columns)
+    return start, simt.where(slot == NOTHING, 0, columns)
 
 
 def read_run(row: Pointer, length: Value, order: Pointer, first: Value) -> Value:
@@ -61,7 +61,7 @@ def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
     ) -> None:
         token = simt.block_index()
         index, place = divide(token, tile_size)
-        slot = Tile(routes, first_tile + index, tile_size, slots).slot(place)
+        slot = open_tile(routes, first_tile + index, tile_size, slots).slot(place)
         row, length = row_of(x, slot, slots_per_row, columns)
         peak = simt.Var(simt.constant(0, np.float32))
         for run in simt.loop(runs, start=simt.thread_index(), step=_THREADS):
@@ -72,9 +72,9 @@ def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
 
         out = halves + index.to(np.int64) * runs.to(np.int64) * (tile_size * RUN // 2)
         for run in simt.loop(runs, start=simt.thread_index(), step=_THREADS):
-            four, abreast = divide(run // block_runs, BLOCKS_ABREAST)
+            four, in_step = divide(run // block_runs, STEP_BLOCKS)
             line = four * block_runs + run % block_runs
-            to = out + ((line * tile_size + place) * BLOCKS_ABREAST + abreast) * (RUN // 2)
+            to = out + ((line * tile_size + place) * STEP_BLOCKS + in_step) * (RUN // 2)
             to.cast(np.float16).store(read_run(row, length, order, run * RUN) * multiplier)
 
     return Program(body, _THREADS)
@@ -97,7 +97,7 @@ def pad_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
         runs: Int32,
     ) -> None:
         index, place = divide(simt.block_index(), tile_size)
-        slot = Tile(routes, first_tile + index, tile_size, slots).slot(place)
+        slot = open_tile(routes, first_tile + index, tile_size, slots).slot(place)
         row, length = row_of(x, slot, slots_per_row, columns)
         out = padded + index.to(np.int64) * runs.to(np.int64) * (tile_size * RUN) + place * RUN
         for run in simt.loop(runs, start=simt.thread_index(), step=_THREADS):

@@ -9,7 +9,7 @@ from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
-from ..simt import WARP, Bytes, Int32, Int32s, Pointer
+from ..simt import WARP, Bytes, Int32, Int32s, Int64s, Pointer, Value
 from ..simt.powers import divide
 from . import strips
 
@@ -19,12 +19,19 @@ _PITCH = WARP + 1  # rows and columns alike then lie in different banks
 
 @kernel({(LAYOUTS["q4_k"], np.dtype(np.float32)): "LDS STG"})
 def decode_rows(layout: Layout, dtype: np.dtype[Any]) -> Program:
-    """A warp takes one block of 32 rows. It reads a row to a lane, and writes a column to each."""
+    """Panels to floats. A warp takes one block of 32 rows: a lane reads a row, and writes a column.
+
+    The rows are those of `indices` or, if that is null, all in order.
+    """
+    wide = simt.register_dtype(dtype)
 
     def body(
         panels: Bytes,
         order: Int32s,
+        indices: Int64s,
         out: Annotated[Pointer, dtype],
+        scale: Annotated[Value, wide],
+        add: Int32,
         first_row: Int32,
         rows: Int32,
         columns: Int32,
@@ -33,7 +40,10 @@ def decode_rows(layout: Layout, dtype: np.dtype[Any]) -> Program:
         task, lane = simt.block_index() * WARPS + simt.warp_index(), simt.lane_index()
         top, block = task // blocks * WARP, task % blocks
         simt.return_if(top >= rows)
-        panel, in_panel = divide(first_row + simt.minimum(top + lane, rows - 1), PANEL_ROWS)
+        own = simt.Var(simt.minimum(top + lane, rows - 1))
+        with simt.when(~indices.is_null()):
+            own.value = indices[own.value].to(np.int32)
+        panel, in_panel = divide(first_row + own.value, PANEL_ROWS)
         start = strips.block_at(layout, panels, panel, blocks, block)
         (row,) = strips.read_strip(layout, start, in_panel, 1)
         square = simt.shared(np.float32, WARPS * WARP * _PITCH) + simt.warp_index() * WARP * _PITCH
@@ -47,8 +57,9 @@ def decode_rows(layout: Layout, dtype: np.dtype[Any]) -> Program:
                 with simt.when(~order.is_null()):
                     column.value = order.read_only()[column.value]
                 for line in simt.loop(simt.minimum(rows - top, WARP)):
-                    to = out + (top + line).to(np.int64) * columns.to(np.int64)
-                    to[column.value] = square[line * _PITCH + lane]
+                    to = out + (top + line).to(np.int64) * columns.to(np.int64) + column.value
+                    value = square[line * _PITCH + lane].to(wide) * scale
+                    to[0] = simt.where(add != 0, value + to.load_if(add != 0), value)
             simt.warp_barrier()
 
     return Program(body, WARPS * WARP)

@@ -9,14 +9,15 @@ from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
+from ..routing import open_tile
 from ..simt import Bytes, Int32, Int32s, Pointer, Value
 from ..simt.powers import divide
 from . import strips
 from .activations import RUN
-from .tiles import Results, Teams, Tile, totals
+from .tiles import Results, Teams, totals
 
 WARPS = {1: 16, 4: 8, 8: 8}  # for each size of tile; fewer have more registers each
-BLOCKS_ABREAST = simt.WARP // PANEL_ROWS
+STEP_BLOCKS = simt.WARP // PANEL_ROWS
 
 
 @kernel(
@@ -26,6 +27,7 @@ BLOCKS_ABREAST = simt.WARP // PANEL_ROWS
     }
 )
 def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
+    """A tile of x, as `pad_rows` lays it out, times panels. The grid is (weight rows, tiles)."""
     parts, wide = strips.parts_in(layout), simt.register_dtype(dtype)
     warps = WARPS[tile_size]
 
@@ -44,17 +46,17 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
         first_tile: Int32,
         slots: Int32,
     ) -> None:
-        tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        tile = open_tile(routes, first_tile + simt.block_index(1), tile_size, slots)
         expert = tile.expert()
         teams = Teams(warps, team_shift, PANEL_ROWS, first_row + expert * width, width)
-        abreast, lane = divide(simt.lane_index(), PANEL_ROWS)
+        in_step, lane = divide(simt.lane_index(), PANEL_ROWS)
         first_block = simt.block_index(1).to(np.int64) * blocks.to(np.int64)
 
         sums = [simt.Var(simt.constant(0, wide)) for _ in range(tile_size)]
-        turns = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0] * parts
-        for turn in simt.loop(turns, start=teams.member(), step=teams.size):
-            pair, part = divide(turn, parts)
-            block = pair * BLOCKS_ABREAST + abreast
+        steps = divide(blocks + (STEP_BLOCKS - 1), STEP_BLOCKS)[0] * parts
+        for step in simt.loop(steps, start=teams.member(), step=teams.size):
+            pair, part = divide(step, parts)
+            block = pair * STEP_BLOCKS + in_step
             start = strips.block_at(layout, panels, teams.panel(), blocks, block)
             x = padded + (first_block + block.to(np.int64)) * (tile_size * layout.block_size)
             with simt.when(block < blocks):
@@ -69,7 +71,7 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
         partial = simt.shared(wide, warps * tile_size * PANEL_ROWS)
         for place, own in enumerate(sums):
             both = own.value + simt.shuffle_xor(own.value, PANEL_ROWS)
-            with simt.when(abreast == 0):
+            with simt.when(in_step == 0):
                 partial[(simt.warp_index() * tile_size + place) * PANEL_ROWS + lane] = both
         results = Results(out, bias, scale, add)
         for total in totals(tile, teams, partial, PANEL_ROWS):

@@ -17,12 +17,13 @@ from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
+from ..routing import open_tile
 from ..simt import Bytes, Float32, Floats, Int32, Int32s, Pointer, Value, Words
 from ..simt.powers import divide, multiplier_for, peak_of, undo
 from . import strips
-from .activations import BLOCKS_ABREAST, RUN
+from .activations import RUN, STEP_BLOCKS
 from .strips import QUAD
-from .tiles import Results, Teams, Tile, totals
+from .tiles import Results, Teams, totals
 
 WARPS = {16: 16, 32: 8, 64: 8}  # for each size of tile
 TEAM_ROWS = 2 * PANEL_ROWS
@@ -40,6 +41,10 @@ _TWO_1024S = 0x64006400  # a byte in the mantissa of this float16 counts in ones
     }
 )
 def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
+    """A tile of x, as `narrow_rows` lays it out, times panels.
+
+    The grid is (rows of weights, tiles, splits of K). Each split writes a matrix of its own.
+    """
     parts, warps = strips.parts_in(layout), WARPS[tile_size]
     eights, block_runs = tile_size // _TOKENS, layout.block_size // RUN
 
@@ -60,27 +65,30 @@ def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progr
         first_tile: Int32,
         slots: Int32,
     ) -> None:
-        tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        tile = open_tile(routes, first_tile + simt.block_index(1), tile_size, slots)
         teams = Teams(warps, team_shift, TEAM_ROWS, first_row + tile.expert() * width, width)
-        quad, abreast = divide(simt.lane_index(), BLOCKS_ABREAST)
+        quad, in_step = divide(simt.lane_index(), STEP_BLOCKS)
         panel, in_panel = teams.panel(quad * QUAD & PANEL_ROWS), quad * QUAD & PANEL_ROWS - 1
         multipliers = (row_multipliers.read_only() + panel * PANEL_ROWS + in_panel).load(QUAD)
-        fours = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0]
+        fours = divide(blocks + (STEP_BLOCKS - 1), STEP_BLOCKS)[0]
         four_words = block_runs * eights * _LINE
         x = halves.read_only() + simt.block_index(1).to(np.int64) * fours.to(np.int64) * four_words
 
-        def block_for(turn: Value) -> Pointer:
+        def block_for(step: Value) -> Pointer:
             """Past the end it is the last block, which meets zeros."""
-            block = simt.minimum(divide(turn, parts)[0] * BLOCKS_ABREAST + abreast, blocks - 1)
+            block = simt.minimum(divide(step, parts)[0] * STEP_BLOCKS + in_step, blocks - 1)
             return strips.block_at(layout, panels, panel, blocks, block)
 
         zeros = simt.constant(0, np.float32, 4)
         sums = [(simt.Var(zeros), simt.Var(zeros)) for _ in range(eights)]
-        for turn in simt.loop(fours * parts, start=teams.member(), step=teams.size):
-            coming = turn + simt.maximum(teams.size, parts)
+        span = (fours * parts + simt.block_count(2) - 1) // simt.block_count(2)
+        skipped = simt.block_index(2) * span
+        stop = simt.minimum(skipped + span, fours * parts)
+        for step in simt.loop(stop, start=skipped + teams.member(), step=teams.size):
+            coming = step + simt.maximum(teams.size, parts)
             share = divide(coming, parts)[1] * QUAD + (quad & QUAD - 1)
             strips.prefetch(layout, block_for(coming), share, parts * QUAD)
-            start, (four, part) = block_for(turn), divide(turn, parts)
+            start, (four, part) = block_for(step), divide(step, parts)
             first = x + (four * four_words + simt.lane_index() * (RUN // 2))
             for groups in strips.groups_of_part(layout, part):
                 rows = strips.read_strip(layout, start, in_panel)
@@ -88,12 +96,13 @@ def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progr
                     _add_group(layout, rows, multipliers, group, first, sums)
 
         partial = simt.shared(np.float32, warps * tile_size * _PITCH)
-        mine = partial + (simt.warp_index() * tile_size + 2 * abreast) * _PITCH + quad * QUAD
+        mine = partial + (simt.warp_index() * tile_size + 2 * in_step) * _PITCH + quad * QUAD
         for eight, halves_of_quad in enumerate(sums):
             for token in 0, 1:
                 quad_sums = [own.value[token + row] for own in halves_of_quad for row in (0, 2)]
                 place = mine + (eight * _TOKENS + token) * _PITCH
                 place.store(simt.vector(quad_sums) * undo(multipliers))
+        out += (simt.block_index(2) * slots).to(np.int64) * width.to(np.int64)
         results, expert = Results(out, bias, scale, add), tile.expert()
         teams = teams._replace(first_row=first_row + expert * width)
         for total in totals(tile, teams, partial, _PITCH):
@@ -165,15 +174,15 @@ def find_multipliers(layout: Layout) -> Program:
     """For each row of a panel, a power of two under which all of `_unpacker`'s numbers fit."""
 
     def body(panels: Bytes, multipliers: Floats, blocks: Int32) -> None:
-        abreast, lane = divide(simt.lane_index(), PANEL_ROWS)
+        in_step, lane = divide(simt.lane_index(), PANEL_ROWS)
         peak = simt.Var(simt.constant(0, np.float32))
-        for block in simt.loop(blocks, start=abreast, step=simt.WARP // PANEL_ROWS):
+        for block in simt.loop(blocks, start=in_step, step=simt.WARP // PANEL_ROWS):
             start = strips.block_at(layout, panels, simt.block_index(), blocks, block)
             (row,) = strips.read_strip(layout, start, lane, 1)
             peak.value = peak_of([peak.value, *_bounds(layout, row)])
         simt.warp_barrier()
         multiplier = multiplier_for(peak_of([peak.value, simt.shuffle_xor(peak.value, PANEL_ROWS)]))
-        with simt.when(abreast == 0):
+        with simt.when(in_step == 0):
             multipliers[simt.block_index() * PANEL_ROWS + lane] = multiplier
 
     return Program(body, simt.WARP)

@@ -9,22 +9,24 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._integers import ceildiv
 from ...formats.layout import Layout
 from ...formats.levels import integer_levels
 from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
+from ..routing import open_tile
 from ..simt import Bytes, Float32, Floats, Int32, Int32s, Pointer, Value
 from ..simt.powers import divide, peak_of
 from . import strips
 from .activations import RUN, read_run, row_of
 from .strips import QUAD
-from .tiles import Results, Teams, Tile, totals
+from .tiles import Results, Teams, totals
 
 WARPS = 16
 TILE_SIZES = 1, 2, 4
-BLOCKS_ABREAST = simt.WARP * QUAD // PANEL_ROWS
+STEP_BLOCKS = simt.WARP * QUAD // PANEL_ROWS
 _ROOM = 48 << 10  # for x; the first-level cache has the rest, for loads in flight
 _SPAN = 32  # columns of x that share a scale
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -35,7 +37,7 @@ def record_bytes(layout: Layout) -> int:
 
     An odd number of 16 bytes puts neighbouring lanes' records in different banks.
     """
-    return (-(-(layout.block_size + 8 * layout.groups) // 16) | 1) * 16
+    return (ceildiv(layout.block_size + 8 * layout.groups, 16) | 1) * 16
 
 
 def fits(layout: Layout, tile_size: int, blocks: int) -> bool:
@@ -49,6 +51,7 @@ def fits(layout: Layout, tile_size: int, blocks: int) -> bool:
     }
 )
 def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:
+    """A tile of contiguous rows of x times panels. The grid is (rows of weights, tiles)."""
     parts, record = strips.parts_in(layout), record_bytes(layout)
 
     def body(
@@ -69,18 +72,18 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
         slots_per_row: Int32,
         columns: Int32,
     ) -> None:
-        tile = Tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        tile = open_tile(routes, first_tile + simt.block_index(1), tile_size, slots)
         expert = tile.expert()
         teams = Teams(WARPS, team_shift, PANEL_ROWS, first_row + expert * width, width)
-        abreast, quad = divide(simt.lane_index(), PANEL_ROWS // QUAD)
+        in_step, quad = divide(simt.lane_index(), PANEL_ROWS // QUAD)
         panel, records = teams.panel(), simt.shared(np.uint8, _ROOM)
 
-        def locate(turn: Value) -> tuple[Value, Value]:
-            eight, part = divide(turn, parts)
-            return eight * BLOCKS_ABREAST + abreast, part
+        def locate(step: Value) -> tuple[Value, Value]:
+            eight, part = divide(step, parts)
+            return eight * STEP_BLOCKS + in_step, part
 
-        def prefetch(turn: Value) -> None:
-            block, part = locate(turn)
+        def prefetch(step: Value) -> None:
+            block, part = locate(step)
             with simt.when(block < blocks):
                 start = strips.block_at(layout, panels, panel, blocks, block)
                 strips.prefetch(layout, start, part * QUAD + quad, parts * QUAD)
@@ -92,10 +95,10 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
         simt.barrier()
 
         sums = [simt.Var(simt.constant(0, np.float32, QUAD)) for _ in range(tile_size)]
-        turns = divide(blocks + (BLOCKS_ABREAST - 1), BLOCKS_ABREAST)[0] * parts
-        for turn in simt.loop(turns, start=teams.member(), step=teams.size):
-            prefetch(turn + simt.maximum(teams.size, parts))
-            block, part = locate(turn)
+        steps = divide(blocks + (STEP_BLOCKS - 1), STEP_BLOCKS)[0] * parts
+        for step in simt.loop(steps, start=teams.member(), step=teams.size):
+            prefetch(step + simt.maximum(teams.size, parts))
+            block, part = locate(step)
             start = strips.block_at(layout, panels, panel, blocks, block)
             rounded = [records + (blocks * place + block) * record for place in range(tile_size)]
             with simt.when(block < blocks):
@@ -109,7 +112,7 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
         for place, own in enumerate(sums):
             for distance in 4, 8, 16:
                 own.value += simt.shuffle_xor(own.value, distance)
-            with simt.when(abreast == 0):
+            with simt.when(in_step == 0):
                 line = simt.warp_index() * tile_size + place
                 (partial + line * PANEL_ROWS + quad * QUAD).store(own.value)
         results = Results(out, bias, scale, add)

@@ -1,11 +1,14 @@
 """The bytes of a quantized tensor on a device: the same panels as on the host."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._integers import ceildiv, round_up
 from ...formats.layout import Layout
+from ...formats.matrix import Quantized
 from ...formats.panels import PANEL_ROWS, empty_panels, unpack
 from ...formats.storage import Storage
 from ..context import Context
@@ -21,30 +24,23 @@ class DeviceStorage:
     """What `Storage` is on the host. `panels` is uint8 of shape (panels, blocks, bytes)."""
 
     def __init__(self, context: Context, like: "Storage | DeviceStorage", panels: Tensor) -> None:
-        self.context, self.panels = context, panels
+        self.context, self.panels, self.device_id = context, panels, context.device.id
         self.layout: Layout = like.layout
         self.group_size: int = like.group_size
         self.order: NDArray[np.intp] | None = like.order
         self.device_order = None if self.order is None else context.tensor(self.order.astype("i4"))
-        count, blocks, _ = panels.shape
+        count, self.row_blocks, _ = panels.shape
         self.multipliers = context.empty((count * PANEL_ROWS,), np.float32)
-        context.launch(find_multipliers(self.layout), count, panels, self.multipliers, blocks)
-
-    @classmethod
-    def upload(cls, context: Context, host: Storage, first_row: int, rows: int) -> "DeviceStorage":
-        """The panels that hold these rows. The first may begin with earlier rows."""
-        panels = host.panels(first_row, rows)
-        if rows > _MOST_ROWS or panels.shape[1] * host.layout.block_size > _MOST_COLUMNS:
-            raise ValueError(
-                f"on a GPU, a QuantizedArray has at most {_MOST_ROWS:,} rows of {_MOST_COLUMNS:,}"
-                f" columns, got {rows:,} of {panels.shape[1] * host.layout.block_size:,}"
-            )
-        return cls(context, host, context.tensor(panels[..., None].view(np.uint8)))
+        context.launch(
+            find_multipliers(self.layout), count, panels, self.multipliers, self.row_blocks
+        )
 
     def take(self, rows: NDArray[np.intp]) -> "DeviceStorage":
         """A copy of some rows."""
         with self.context as context:
-            return DeviceStorage(context, self, self._gather(rows))
+            copy = DeviceStorage(context, self, self._gather(rows))
+        context.publish()
+        return copy
 
     def blocks(self, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
         """A copy of some rows as blocks, on the host."""
@@ -58,31 +54,59 @@ class DeviceStorage:
 
     def _gather(self, rows: NDArray[np.intp]) -> Tensor:
         context, (_, blocks, size) = self.context, self.panels.shape
-        out = context.empty((-(-len(rows) // PANEL_ROWS), blocks, size), np.uint8)
-        counts = (self._record[home].shape[0] for home in self._record.names or ())
+        out = context.empty((ceildiv(len(rows), PANEL_ROWS), blocks, size), np.uint8)
+        counts = (self._record[field].shape[0] for field in self._record.names or ())
         arguments = self.panels, context.tensor(rows.astype(np.int32)), out, len(rows), blocks
         context.launch(copies.take_rows(), out.size // size, *arguments, *counts)
         return out
 
 
-class Matrix(NamedTuple):
-    """`rows` by `columns` weights from `first_row` on. Any further experts follow."""
-
-    storage: DeviceStorage
-    first_row: int
-    rows: int
-    columns: int
-
-    @property
-    def blocks(self) -> int:
-        return self.storage.panels.shape[1]
-
-    def decode(self, context: Context, out: Tensor) -> None:
-        """Fill a contiguous tensor of any float dtype."""
-        storage, tasks = self.storage, -(-self.rows // WARP) * self.blocks
-        context.launch(
-            copies.decode_rows(storage.layout, out.dtype),
-            -(-tasks // copies.WARPS),
-            *(storage.panels, storage.device_order, out),
-            *(self.first_row, self.rows, self.columns, self.blocks),
+def uploaded(context: Context, matrix: Quantized) -> Quantized:
+    """The matrix, or a copy of the panels that hold its rows if those are on the host."""
+    host, first_row, rows, columns = matrix
+    if isinstance(host, DeviceStorage):
+        return matrix
+    padded = round_up(columns, host.layout.block_size)
+    if rows > _MOST_ROWS or padded > _MOST_COLUMNS:
+        raise ValueError(
+            f"on a GPU, a QuantizedArray has at most {_MOST_ROWS:,} rows of {_MOST_COLUMNS:,}"
+            f" columns, got {rows:,} of {padded:,}"
         )
+    panels = context.tensor(host.panels(first_row, rows)[..., None].view(np.uint8))
+    return Quantized(DeviceStorage(context, host, panels), first_row % PANEL_ROWS, rows, columns)
+
+
+def some_experts(stack: Quantized, width: int, chosen: NDArray[np.intp]) -> Quantized:
+    """A copy of some of a stack's runs of `width` rows."""
+    rows = (stack.first_row + width * chosen[:, None] + np.arange(width)).reshape(-1)
+    return Quantized(stack.storage.take(rows), 0, len(rows), stack.columns)
+
+
+def joined(matrices: Sequence[Quantized]) -> Quantized:
+    """One matrix, on the host, of the rows of all."""
+    like = matrices[0].storage
+    for storage, *_ in matrices:
+        if storage.layout is not like.layout or not np.array_equal(storage.order, like.order):
+            raise ValueError("on a GPU, a layer's experts must share one format and column order")
+    rows = np.concatenate([m.storage.blocks(m.first_row + np.arange(m.rows)) for m in matrices])
+    whole = Storage.from_blocks(like.layout, rows, like.group_size, like.order)
+    return Quantized(whole, 0, len(rows), matrices[0].columns)
+
+
+def decode(
+    context: Context,
+    matrix: Quantized,
+    out: Tensor,
+    indices: Tensor | None = None,
+    scale: float = 1.0,
+    add: bool = False,
+) -> None:
+    """`out = scale * matrix[indices]`, or `out +=`, in any float dtype. No indices means all."""
+    storage, first_row, rows, columns = matrix
+    rows = rows if indices is None else indices.size
+    context.launch(
+        copies.decode_rows(storage.layout, out.dtype),
+        ceildiv(ceildiv(rows, WARP) * storage.row_blocks, copies.WARPS),
+        *(storage.panels, storage.device_order, indices, out, scale, add),
+        *(first_row, rows, columns, storage.row_blocks),
+    )

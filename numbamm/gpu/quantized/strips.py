@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._integers import ceildiv
 from ...formats.blocks import Reader
 from ...formats.layout import Layout
 from ...formats.panels import offset_in_block, panel_block_bytes
@@ -24,7 +25,7 @@ def block_at(layout: Layout, panels: Pointer, panel: Value, blocks: Value, block
 
 def parts_in(layout: Layout) -> int:
     """A long block is cut into parts, which different warps may take."""
-    return -(-layout.block_size // _PART)
+    return ceildiv(layout.block_size, _PART)
 
 
 def groups_of_part(layout: Layout, part: Value) -> Iterator[list[int]]:

@@ -1,46 +1,25 @@
-"""What the two product kernels share: who does which part of the work, and how it is finished.
+"""What the product kernels share: who does which part of the work, and how it is finished.
 
 A block of threads takes one tile, which is a few rows of x that meet the same matrix. Its warps
 form teams. A team has its own rows of weights, and its members divide K among them.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from ..._integers import ceildiv
 from ...formats.panels import PANEL_ROWS
 from .. import simt
-from ..simt import Pointer, Value
+from ..context import Context
+from ..kernel import Program, kernel
+from ..routing import NOTHING, Tile
+from ..simt import Float32, Floats, Int32, Pointer, Value
 from ..simt.powers import divide
+from ..tensor import Tensor
 
-NO_SLOT = -1
-
-
-class Tile(NamedTuple):
-    """`routes` has, for each tile, an expert and then `size` slots, which are rows of the result.
-
-    If it is null there is one expert, and the slots count up to `slots`.
-    """
-
-    routes: Pointer
-    number: Value
-    size: int
-    slots: Value
-
-    def expert(self) -> Value:
-        """Reading it again is cheaper than keeping a register for it through a kernel's loop."""
-        return self._route(0).load_if(~self.routes.is_null())
-
-    def slot(self, place: Value | int) -> Value:
-        counted = self.number * self.size + place
-        slot = simt.Var(simt.where(counted < self.slots, counted, NO_SLOT))
-        with simt.when(~self.routes.is_null()):
-            slot.value = self._route(1 + place).load()
-        return slot.value
-
-    def _route(self, place: Value | int) -> Pointer:
-        return self.routes + self.number.to(np.int64) * (1 + self.size) + place
+_THREADS = 256
 
 
 class Teams(NamedTuple):
@@ -110,9 +89,40 @@ def totals(tile: Tile, teams: Teams, sums: Pointer, pitch: int) -> Iterator[Tota
         team, place = divide(line, tile.size)
         row, slot = teams.top(team) + lane, tile.slot(place)
         inside = (row >= teams.first_row) & (row - teams.first_row < teams.width)
-        with simt.when(inside & (slot != NO_SLOT)):
+        with simt.when(inside & (slot != NOTHING)):
             first = sums + ((team << teams.shift) * tile.size + place) * pitch + lane
             total = simt.Var(first.load())
             for member in simt.loop(teams.size, start=1):
                 total.value += first[member * (tile.size * pitch)]
             yield Total(total.value, place, slot, row)
+
+
+def add_splits(context: Context, sums: Tensor, out: Tensor, *epilogue: Any) -> None:
+    splits, slots, width = sums.shape
+    grid = ceildiv(width, _THREADS), slots
+    context.launch(_add_splits(out.dtype), grid, sums, out, *epilogue, splits, width)
+
+
+@kernel({(simt.FLOAT16,): ""})
+def _add_splits(dtype: np.dtype[Any]) -> Program:
+    """Add up float32 sums of shape (splits, slots, width), always in one order, and finish them."""
+
+    def body(
+        sums: Floats,
+        out: Annotated[Pointer, dtype],
+        bias: Floats,
+        scale: Float32,
+        add: Int32,
+        splits: Int32,
+        width: Int32,
+    ) -> None:
+        slot, column = simt.block_index(1), simt.block_index() * _THREADS + simt.thread_index()
+        simt.return_if(column >= width)
+        total = simt.Var(simt.constant(0, np.float32))
+        for split in simt.loop(splits):
+            line = (split * simt.block_count(1) + slot).to(np.int64)
+            total.value += (sums.read_only() + line * width.to(np.int64))[column]
+        expert = simt.constant(0, np.int32)
+        Results(out, bias, scale, add).write(total.value, expert, slot, column, width)
+
+    return Program(body, _THREADS)

@@ -61,6 +61,8 @@ class _Part:
 
 @kernel(EVERY_SIZE)
 def mark(size: int) -> Program:
+    """Set a bit for each element that reaches the threshold; count the better and the tied."""
+
     def body(
         data: Bytes,
         length: Int64,

@@ -1,19 +1,28 @@
 """The step of radix selection: count the keys by one byte, and find the k-th best key's."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 
 from ..simt import (
     Pointer,
     Value,
+    Var,
     barrier,
+    constant,
     loop,
+    loop_while,
     minimum,
     shared,
     thread_index,
     when,
+    where,
 )
 from .keys import Keys
 from .scans import block_scan
+
+Weight: TypeAlias = Callable[[Value], Value]  # how many times an element's bits count, in int32
 
 BINS = 256
 LOADS = 8  # in flight for each thread
@@ -25,7 +34,13 @@ def bin_of(key: Value, shift: Value) -> Value:
 
 
 def count_bins(
-    values: Pointer, length: Value, keys: Keys, prefix: Value, level: Value, threads: int
+    values: Pointer,
+    length: Value,
+    keys: Keys,
+    prefix: Value,
+    level: Value,
+    threads: int,
+    weight: Weight | None = None,
 ) -> Value:
     """Of the keys that begin with `prefix`, how many have this thread's bin at `level`."""
     bins, thread, shift = shared(np.uint32, BINS), thread_index(), keys.shift(level)
@@ -35,9 +50,10 @@ def count_bins(
     for start in loop(length, start=thread, step=threads * LOADS):
         places = [start + threads * step for step in range(LOADS)]
         loaded = [values[minimum(place, length - 1)] for place in places]
-        for place, key in zip(places, map(keys, loaded), strict=True):
-            with when((place < length) & ((key ^ prefix) >> shift < BINS)):
-                (bins + bin_of(key, shift)).atomic("add", 1)
+        for place, bits in zip(places, loaded, strict=True):
+            key, count = keys(bits), weight(bits) if weight else constant(1, np.int32)
+            with when((place < length) & ((key ^ prefix) >> shift < BINS) & (count != 0)):
+                (bins + bin_of(key, shift)).atomic("add", count)
     barrier()
     return (bins + thread).load_if(thread < BINS)
 
@@ -52,3 +68,20 @@ def choose_bin(
         chosen[0], chosen[1], chosen[2] = BINS - 1 - thread_index(), need - before, count
     barrier()
     return prefix | chosen[0].to(keys.dtype) << keys.shift(level), chosen[1], chosen[2]
+
+
+def find_threshold(
+    values: Pointer, length: Value, keys: Keys, k: Value, threads: int, weight: Weight | None = None
+) -> tuple[Value, Value]:
+    """A key, and a count: the top k are those above it, and at most so many that equal it.
+
+    With weights the key is an element's, and the count is just what its ties must make up.
+    """
+    prefix, need, level = Var(constant(0, keys.dtype)), Var(k), Var(constant(0, np.int32))
+    for _ in loop_while(lambda: level.value < keys.size):
+        count = count_bins(values, length, keys, prefix.value, level.value, threads, weight)
+        prefix.value, need.value, count = choose_bin(
+            count.to(np.int32), keys, prefix.value, need.value, level.value, threads
+        )
+        level.value += 1 if weight else where(count == need.value, keys.size, constant(1, np.int32))
+    return prefix.value, need.value

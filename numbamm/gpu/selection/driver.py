@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._integers import ceildiv
 from ..context import Context
 from ..tensor import Tensor
 from . import compaction, long_rows, sort
@@ -14,6 +15,8 @@ from .scans import scan_lines
 from .short_rows import LONGEST_RANKED, rank
 
 _SHORT, _MEDIUM = 128, 1 << 16  # the longest rows for `rank`, and for one block
+_VOCABULARY = 1 << 19  # the longest rows of which a few are found in two launches
+_LEAST_SLICE = 1 << 12
 _ROWS = 65535  # the most that a grid's second axis holds
 _SAMPLES, _MARGIN = 1 << 15, 4  # The margin is in standard deviations.
 _BLOCKS = 16  # for each multiprocessor
@@ -38,6 +41,9 @@ def select_rows(
         return
     for first in range(0, data.shape[0], _ROWS):
         rows, *results = (array[first : first + _ROWS] for array in (data, values, indices))
+        if data.shape[1] <= _VOCABULARY and values.shape[1] <= LONGEST_RANKED:
+            _select_few(context, rows, rule, best_first, *results)
+            continue
         select = _select_medium if data.shape[1] <= _MEDIUM else _select_long
         if not best_first or values.shape[1] == 1:
             select(context, rows, rule, *results)
@@ -65,16 +71,32 @@ def _rank(
     indices: Tensor,
 ) -> None:
     (rows, length), k = data.shape, values.shape[1]
-    blocks = -(-rows // (LONGEST_RANKED // length))
+    blocks = ceildiv(rows, LONGEST_RANKED // length)
     arguments = data, given, values, indices, rows, length, k, int(best_first), rule
     context.launch(rank(data.dtype.itemsize), blocks, *arguments)
+
+
+def _select_few(
+    context: Context, data: Tensor, rule: int, best_first: bool, values: Tensor, indices: Tensor
+) -> None:
+    """Blocks find the top k of slices of a row, and then one block the top k of those."""
+    (rows, length), k, given = data.shape, values.shape[1], None
+    select = select_row(data.dtype.itemsize)
+    slices = min(math.isqrt(length // k), length // _LEAST_SLICE)  # which evens the two out
+    if slices > 2:
+        found, given = (context.scratch((rows, slices * k), t) for t in (data.dtype, np.int64))
+        context.launch(select, (rows, slices), data, None, found, given, length, k, False, rule)
+        data, length = found, slices * k
+    context.launch(select, rows, data, given, values, indices, length, k, best_first, rule)
 
 
 def _select_medium(
     context: Context, data: Tensor, rule: int, values: Tensor, indices: Tensor
 ) -> None:
     (rows, length), k = data.shape, values.shape[1]
-    context.launch(select_row(data.dtype.itemsize), rows, data, values, indices, length, k, rule)
+    context.launch(
+        select_row(data.dtype.itemsize), rows, data, None, values, indices, length, k, False, rule
+    )
 
 
 def _select_long(
@@ -111,9 +133,9 @@ def _shortlisted(
     if room > length // 4:
         return whole, None
     samples, floors = context.empty((rows, count), data.dtype), context.empty((rows,), np.int64)
-    grid = -(-count // long_rows.THREADS), rows
+    grid = ceildiv(count, long_rows.THREADS), rows
     context.launch(long_rows.sample(size), grid, data, length, samples, count, length // count)
-    context.launch(select_row(size), rows, samples, None, floors, count, floor, rule)
+    context.launch(select_row(size), rows, samples, None, None, floors, count, floor, False, rule)
     values, indices = (context.empty((rows, room), dtype) for dtype in (data.dtype, np.int64))
     listed = context.empty((rows,), np.int64)
     _compact(context, whole, None, floors, k, rule, values, indices, listed)
@@ -133,7 +155,7 @@ def _compact(
 ) -> None:
     (rows, length), size = source.data.shape, source.data.dtype.itemsize
     blocks = _blocks(context, source.data, compaction.WARPS * compaction.CHUNK)
-    parts, chunks = blocks * compaction.WARPS, -(-length // compaction.CHUNK)
+    parts, chunks = blocks * compaction.WARPS, ceildiv(length, compaction.CHUNK)
     marks = context.empty((rows, chunks, compaction.CHUNK // 8), np.uint8)
     counts = context.empty((rows, 2, parts + 1), np.int64)
     common = *source, thresholds, marks, counts, rule
@@ -147,7 +169,7 @@ def _blocks(context: Context, data: Tensor, least: int) -> int:
     """Blocks for each row: enough to fill the device, each with `least` elements or more."""
     rows, length = data.shape
     filling = -(-_BLOCKS * context.device.multiprocessors // rows)
-    return min(max(filling, (length >> 30) + 1), -(-length // least))
+    return min(max(filling, (length >> 30) + 1), ceildiv(length, least))
 
 
 def _sort_by_byte(
@@ -155,9 +177,9 @@ def _sort_by_byte(
 ) -> None:
     values, indices = given
     (rows, length), size = values.shape, values.dtype.itemsize
-    spans = -(-length // sort.SPAN)
+    spans = ceildiv(length, sort.SPAN)
     table = context.empty((rows, BINS, spans + 1), np.int64)
-    grid, common = (-(-spans // sort.WARPS), rows), (values, length, table, level, rule)
+    grid, common = (ceildiv(spans, sort.WARPS), rows), (values, length, table, level, rule)
     context.launch(sort.count_spans(size), grid, *common)
     context.launch(scan_lines(), rows * BINS, table, spans)
     context.launch(sort.scatter_spans(size), grid, *common, indices, *out)

@@ -1,5 +1,7 @@
 """Rows that stay in the cache: one block makes every pass over its row, in one launch."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..kernel import Program, kernel
@@ -12,19 +14,21 @@ from ..simt import (
     Value,
     Var,
     barrier,
+    block_count,
     block_index,
     constant,
     loop,
-    loop_while,
     minimum,
     return_if,
+    shared,
     thread_index,
     when,
     where,
 )
-from .digits import choose_bin, count_bins
+from .digits import find_threshold
 from .keys import EVERY_SIZE, Keys, elements
 from .scans import block_scan
+from .short_rows import LONGEST_RANKED, count_better
 
 _THREADS = 512
 _RUN = 8  # neighbours that a thread collects at a time
@@ -33,34 +37,57 @@ _TIE = 1 << 16  # One sum counts the better elements in its low half, and the ti
 
 @kernel(dict.fromkeys(EVERY_SIZE, "ATOMS"))
 def select_row(size: int) -> Program:
-    """The top k in rising order of index. With null `out_values`, only a key that k reach."""
+    """The top k of one slice of a contiguous row. The grid is (rows, slices), as the results are.
+
+    They come in rising order of index or, up to `LONGEST_RANKED` of them, best first. Null
+    `indices` count from 0. With null `out_values` the result is only a key that k elements reach.
+    """
 
     def body(
-        data: Bytes, out_values: Bytes, out: Int64s, length: Int32, k: Int32, rule: Int64
+        data: Bytes,
+        indices: Int64s,
+        out_values: Bytes,
+        out: Int64s,
+        length: Int32,
+        k: Int32,
+        best_first: Int32,
+        rule: Int64,
     ) -> None:
-        keys, row = Keys(rule, size), block_index().to(np.int64)
-        values = elements(data, size).read_only() + row * length.to(np.int64)
-        threshold, ties = _threshold(values, length, keys, k)
+        keys, row, slices = Keys(rule, size), block_index().to(np.int64), block_count(1)
+        first = block_index(1) * (length // slices)
+        count = where(block_index(1) == slices - 1, length - first, length // slices)
+        start = row * length.to(np.int64) + first.to(np.int64)
+        values = elements(data, size).read_only() + start
+        threshold, ties = find_threshold(values, count, keys, k, _THREADS)
         with when(out_values.is_null() & (thread_index() == 0)):
             out[row] = threshold
         return_if(out_values.is_null())
-        start = row * k.to(np.int64)
-        targets = elements(out_values, size) + start, out + start
-        _collect(values, length, keys, threshold, ties, *targets)
+
+        def index_of(place: Value) -> Value:
+            given = (indices + start + place).load_if(~indices.is_null())
+            return where(indices.is_null(), (first + place).to(np.int64), given)
+
+        earlier = (row * slices.to(np.int64) + block_index(1).to(np.int64)) * k.to(np.int64)
+        results = elements(out_values, size) + earlier, out + earlier
+        _collect(values, count, keys, threshold, ties, index_of, *results)
+        with when(best_first != 0):
+            _sort(keys, k, *results)
 
     return Program(body, _THREADS, resident=2)
 
 
-def _threshold(values: Pointer, length: Value, keys: Keys, k: Value) -> tuple[Value, Value]:
-    """A key, and a count: the top k are those above it, and at most so many that equal it."""
-    prefix, need, level = Var(constant(0, keys.dtype)), Var(k), Var(constant(0, np.int32))
-    for _ in loop_while(lambda: level.value < keys.size):
-        count = count_bins(values, length, keys, prefix.value, level.value, _THREADS)
-        prefix.value, need.value, count = choose_bin(
-            count.to(np.int32), keys, prefix.value, need.value, level.value, _THREADS
-        )
-        level.value = where(count == need.value, keys.size, level.value + 1)
-    return prefix.value, need.value
+def _sort(keys: Keys, k: Value, values: Pointer, indices: Pointer) -> None:
+    """In place: each element goes to its rank, which is the number that are better."""
+    rivals = shared(keys.dtype, LONGEST_RANKED)
+    places = [thread_index() + first for first in range(0, LONGEST_RANKED, _THREADS)]
+    held = [[(array + i).load_if(i < k) for array in (values, indices)] for i in places]
+    for place, (bits, _) in zip(places, held, strict=True):
+        rivals[place] = keys(bits)
+    barrier()
+    for place, (bits, index) in zip(places, held, strict=True):
+        with when(place < k):
+            rank = count_better(rivals, k, keys(bits), place)
+            values[rank], indices[rank] = bits, index
 
 
 def _collect(
@@ -69,6 +96,7 @@ def _collect(
     keys: Keys,
     threshold: Value,
     quota: Value,
+    index_of: Callable[[Value], Value],
     out_values: Pointer,
     out_indices: Pointer,
 ) -> None:
@@ -85,7 +113,7 @@ def _collect(
             ties = tied.value + (seen >> 16)
             with when((mark == 1) | (mark == _TIE) & (ties < quota)):
                 slot = better.value + (seen & _TIE - 1) + minimum(ties, quota)
-                out_values[slot], out_indices[slot] = bits, place
+                out_values[slot], out_indices[slot] = bits, index_of(place)
             seen += mark
         better.value += total & _TIE - 1
         tied.value += total >> 16

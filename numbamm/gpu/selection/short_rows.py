@@ -8,6 +8,8 @@ from ..simt import (
     Int32,
     Int64,
     Int64s,
+    Pointer,
+    Value,
     Var,
     barrier,
     block_index,
@@ -22,6 +24,14 @@ from .keys import EVERY_SIZE, Keys, elements
 from .scans import block_scan
 
 LONGEST_RANKED = 1024
+
+
+def count_better(rivals: Pointer, count: Value, key: Value, place: Value) -> Value:
+    """How many of some keys come before the one at `place`: the larger, and the earlier ties."""
+    better = Var(constant(0, np.int32))
+    for other in loop(count):
+        better.value += ((rivals[other] > key) | (rivals[other] == key) & (other < place)).to("i4")
+    return better.value
 
 
 @kernel(EVERY_SIZE)
@@ -49,14 +59,11 @@ def rank(size: int) -> Program:
         rivals = shared(keys.dtype, LONGEST_RANKED)
         rivals[thread] = key = keys(bits)
         barrier()
-        better = Var(constant(0, np.int32))
-        for other in loop(where(present, length, 0)):
-            rival = rivals[thread - column + other]
-            better.value += ((rival > key) | (rival == key) & (other < column)).to(np.int32)
-        chosen = present & (better.value < k)
+        better = count_better(rivals + (thread - column), where(present, length, 0), key, column)
+        chosen = present & (better < k)
         in_order, _ = block_scan(chosen.to(np.int32), LONGEST_RANKED)
         with when(chosen):
-            slot = where(best_first != 0, row * k + better.value, in_order).to(np.int64)
+            slot = where(best_first != 0, row * k + better, in_order).to(np.int64)
             slot += first_row * k.to(np.int64)
             elements(out_values, size)[slot] = bits
             given = (indices + place).load_if(~indices.is_null())

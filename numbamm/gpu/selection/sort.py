@@ -66,6 +66,8 @@ class _Span:
 
 @kernel(dict.fromkeys(EVERY_SIZE, "ATOMS"))
 def count_spans(size: int) -> Program:
+    """A warp counts its span's keys by one byte, into its column of the table."""
+
     def body(values: Bytes, length: Int64, table: Int64s, level: Int32, rule: Int64) -> None:
         keys, span = Keys(rule, size), _Span(length, table)
         bins = shared(np.uint32, WARPS * BINS) + warp_index() * BINS
@@ -85,6 +87,8 @@ def count_spans(size: int) -> Program:
 
 @kernel(dict.fromkeys(EVERY_SIZE, "VOTE"))
 def scatter_spans(size: int) -> Program:
+    """A warp moves its span's values and indices, in order, to where the summed table says."""
+
     def body(
         values: Bytes,
         length: Int64,

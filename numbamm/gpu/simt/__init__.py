@@ -5,6 +5,7 @@ from ...codegen.values import Value, constant, maximum, minimum, where
 from .arithmetic import (
     BFLOAT16,
     FLOAT16,
+    LOG2_E,
     by_lane,
     dp4a,
     fast_exp2,
@@ -67,6 +68,7 @@ from .threads import (
 __all__ = [
     "BFLOAT16",
     "FLOAT16",
+    "LOG2_E",
     "WARP",
     "Bytes",
     "Float32",

@@ -1,5 +1,6 @@
 """Instructions on one thread's registers. `a * b + c` rounds twice: write `fma` to fuse it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...codegen.values import Operand, Value, from_lanes, intrinsic
 from .assembly import as_value, ptx, ptx_many
 
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+LOG2_E = math.log2(math.e)
 HALF_NAMES: dict[np.dtype[Any], str] = {FLOAT16: "f16", BFLOAT16: "bf16"}
 
 

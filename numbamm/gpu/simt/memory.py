@@ -8,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike, NDArray
 
+from ..._integers import round_up
 from ...codegen.control import Var, when
 from ...codegen.values import Operand, Value, builder, constant, ir_type, where
 from .arithmetic import HALF_NAMES, narrow, pack_halves, unpack_halves, vector, widen
@@ -165,7 +166,7 @@ def pointer_at(address: Value, dtype: DTypeLike) -> Pointer:
 
 def shared(dtype: DTypeLike, count: int) -> Pointer:
     """New, uninitialised room in the block's shared memory, aligned to 128 bytes."""
-    start = -(-frame().shared_bytes // 128) * 128
+    start = round_up(frame().shared_bytes, 128)
     frame().shared_bytes = start + count * np.dtype(dtype).itemsize
     module = builder().module
     if "shared" not in module.globals:  # sized at launch, which lifts the limit of 48 KiB

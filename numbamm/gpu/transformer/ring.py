@@ -1,31 +1,35 @@
-"""The ring of keys and values: its layout, and the kernel that writes to it."""
+"""Rings of keys and values: their layout, and the kernel that writes to them.
 
-from typing import Annotated, Any
+A ring is an array of shape (2, heads, slots, pitch): keys and then values, with each head padded
+to whole runs. Position `p` lies in slot `p % slots`. In int8, a float32 scale for each head and
+slot follows.
+"""
+
+import copy
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._integers import round_up
 from .. import simt
 from ..context import Context
+from ..copying import ALIGNMENT
 from ..kernel import Program, kernel
-from ..simt import FLOAT16, Floats, Int32, Int64s, Pointer, Value
-from ..simt.powers import peak_of
-from ..tensor import Tensor
+from ..simt import FLOAT16, Float32, Floats, Int32, Int64s, Pointer, Value
+from ..simt.powers import multiplier_for, peak_of
 
 RUN = 8  # elements of a head that a lane holds
 MAX_HEAD_SIZE = RUN * simt.WARP
 _DIGIT = 12  # bits that can follow a slot's in a word
 
 
-class Ring:
-    """Keys and then values, by head and slot, each padded to whole runs.
-
-    It has spare slots, so that the last of `tokens` new positions evicts none the first sees.
-    """
+class Rings:
+    """`count` rings, each with `tokens - 1` spare slots."""
 
     def __init__(
         self,
         context: Context,
-        batch: int,
+        count: int,
         heads: int,
         head_size: int,
         length: int,
@@ -36,30 +40,60 @@ class Ring:
             raise ValueError(
                 f"attention: on a GPU a head has at most {MAX_HEAD_SIZE} elements, got {head_size}"
             )
-        self.batch, self.heads, self.head_size, self.length = batch, heads, head_size, length
-        self.dtype, self.tokens, self.slots = dtype, tokens, length + tokens - 1
-        places = 2, batch * heads, self.slots
-        self.arrays = (
-            context.zeros((*places, -(-head_size // RUN) * RUN), dtype),
-            context.zeros(places if dtype == np.int8 else (1,), np.float32),  # scales
+        self._context, self._sizes = context, (length + tokens - 1, length)
+        head_bytes = round_up(head_size, RUN) * dtype.itemsize + 4 * (dtype == np.int8)
+        self._allocate((count, round_up(2 * heads * self._sizes[0] * head_bytes, ALIGNMENT)))
+
+    def copy(self, positions: int) -> "Rings":
+        twin = copy.copy(self)
+        twin._allocate(self._bytes.shape)
+        self._context.copy_bytes(self._bytes, twin._bytes)
+        return twin
+
+    def _allocate(self, shape: tuple[int, ...]) -> None:
+        self._bytes = self._context.empty(shape, np.uint8)
+        self.nbytes = self._bytes.nbytes
+        addresses = self._bytes.address + shape[1] * np.arange(shape[0])
+        self.table = np.array([(address, *self._sizes) for address in addresses], np.int64)
+
+
+class Ring(NamedTuple):
+    """In a kernel: one head of a sequence's ring. Positions count from the call's first token."""
+
+    arrays: tuple[Pointer, Pointer]  # keys and values
+    scales: tuple[Pointer, Pointer]
+    pitch: Value
+    slots: Value
+    length: Value
+    past: Value  # how many earlier positions there are, up to `length`
+    first_slot: Value
+
+    @staticmethod
+    def open(
+        entry: Pointer, dtype: np.dtype[Any], heads: Value, head: Value, size: Value
+    ) -> "Ring":
+        """From a row of the table: the address, slots, length and position."""
+        address, slots, length, position = (entry.read_only()[place] for place in range(4))
+        start, pitch = simt.pointer_at(address, dtype), size + (RUN - 1) & -RUN
+        keys, values, end = (n.to(np.int64) * slots for n in (head, heads + head, 2 * heads))
+        arrays = [start + line * pitch.to(np.int64) for line in (keys, values, end)]
+        scales = arrays[2].cast(np.float32)
+        sizes = slots.to(np.int32), length.to(np.int32), simt.minimum(position, length).to(np.int32)
+        first = _slot_of(position, sizes[0])
+        return Ring((arrays[0], arrays[1]), (scales + keys, scales + values), pitch, *sizes, first)
+
+    def slot(self, position: Value) -> Value:
+        slot = self.first_slot + position
+        return slot + simt.where(
+            slot < 0, self.slots, simt.where(slot >= self.slots, -self.slots, 0)
         )
 
-    def append(
-        self,
-        context: Context,
-        keys: Tensor,
-        values: Tensor,
-        width: int,
-        tokens: int,
-        position: Tensor,
-    ) -> None:
-        """Store the heads that begin each row of `keys` and `values`; rows are `width` apart."""
-        grid = self.batch * self.heads, tokens, 2
-        sizes = width, self.heads, self.head_size, self.slots
-        context.launch(_append(self.dtype), grid, keys, values, position, *self.arrays, *sizes)
+    def oldest(self, token: Value) -> Value:
+        """The first position that a token sees."""
+        return simt.maximum(token + 1 - self.length, -self.past)
 
 
-def slot_of(position: Value, slots: Value) -> Value:
+def _slot_of(position: Value, slots: Value) -> Value:
     """`position % slots`, in 32-bit steps: a 64-bit division is a call to a long routine."""
     divisor, low = slots.view(np.uint32), position.to(np.uint32)
     rest = (position >> 32).to(np.uint32) % divisor
@@ -69,48 +103,93 @@ def slot_of(position: Value, slots: Value) -> Value:
     return rest.view(np.int32)
 
 
-def read_run(head: Pointer, first: Value, size: Value) -> Value:
-    """A run of a head's float32, with zeros past its end."""
-    places = simt.constant(range(RUN), np.int32) + first
-    run = simt.vector([head.read_only()[simt.minimum(place, size - 1)] for place in places])
-    return simt.where(places < size, run, 0)
-
-
-def pitch_of(size: Value) -> Value:
-    return size + (RUN - 1) & -RUN
+def partner_of(place: Value, size: Value, interleaved: Value) -> Value:
+    """The element of a head with which RoPE turns this one."""
+    half = size >> 1
+    return simt.where(interleaved != 0, place ^ 1, place + simt.where(place < half, half, -half))
 
 
 @kernel({(FLOAT16,): "STG.E.128", (np.dtype(np.int8),): "SHFL"})
-def _append(dtype: np.dtype[Any]) -> Program:
-    """A warp takes one head. If that isn't finite, int8 gets a scale that isn't either."""
+def store_heads(dtype: np.dtype[Any]) -> Program:
+    """A warp norms and rotates one head of one row: a query, or else a key and its value.
+
+    Queries go, times `scale`, to float32 of shape (rows, heads, pitch), and the others to the
+    ring. A value that isn't finite is stored as zeros, and its key as NaN: that reaches just the
+    tokens that see it, even where a mask is a weight of zero.
+    """
 
     def body(
-        keys: Floats,
-        values: Floats,
-        position: Int64s,
-        ring: Annotated[Pointer, dtype],
-        scales: Floats,
-        width: Int32,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        q_gain: Floats,
+        k_gain: Floats,
+        rotation: Floats,
+        rings: Int64s,
+        queries: Floats,
+        scale: Float32,
+        root_eps: Float32,
+        interleaved: Int32,
+        q_pitch: Int32,
+        k_pitch: Int32,
+        v_pitch: Int32,
+        tokens: Int32,
         heads: Int32,
+        kv_heads: Int32,
         size: Int32,
-        slots: Int32,
     ) -> None:
-        head, token, is_value = map(simt.block_index, range(3))
-        source = simt.pointer_at(simt.where(is_value != 0, values.address, keys.address), "f4")
-        row = source + (head // heads * simt.block_count(1) + token).to(np.int64) * width.to("i8")
-        first = simt.lane_index() * RUN
-        run = read_run(row + head % heads * size, first, size)
-        place = (is_value * simt.block_count() + head).to(np.int64) * slots.to(np.int64)
-        place += slot_of(position[0] + token.to(np.int64), slots).to(np.int64)
-        if dtype == np.int8:
-            peak = simt.warp_reduce(peak_of(run), simt.fmax_nan)
-            run = simt.round_to_int(run * (127 * simt.fast_reciprocal(peak)))
-            with simt.when(first == 0):
-                scales[place] = peak * (1 / 127)
-        elif dtype == FLOAT16:  # one infinity would spoil every later position
-            most = float(np.finfo(np.float16).max)
-            run = simt.where(run > most, most, simt.where(run < -most, -most, run))
-        with simt.when(first < size):
-            (ring + place * pitch_of(size).to(np.int64) + first).store(run)
+        row, head, first = simt.block_index(), simt.block_index(1), simt.lane_index() * RUN
+        is_query, lanes = head < heads, simt.constant(range(RUN), np.int32) + first
+        head, places = simt.where(is_query, head, head - heads), simt.minimum(lanes, size - 1)
+
+        def pick(for_query: Pointer, for_key: Pointer) -> Pointer:
+            return simt.pointer_at(simt.where(is_query, for_query.address, for_key.address), "f4")
+
+        def own_head(array: Pointer, pitch: Value) -> Pointer:
+            return array + row.to(np.int64) * pitch.to(np.int64) + head * size
+
+        def read(array: Pointer, places: Value) -> Value:
+            return simt.where(lanes < size, simt.vector([array.read_only()[i] for i in places]), 0)
+
+        source, gain = pick(own_head(q, q_pitch), own_head(k, k_pitch)), pick(q_gain, k_gain)
+        partners = simt.minimum(partner_of(places, size, interleaved.splat(RUN)), size - 1)
+        own, other = simt.Var(read(source, places)), simt.Var(read(source, partners))
+        with simt.when(~gain.is_null()):
+            lift = multiplier_for(simt.warp_reduce(peak_of([root_eps, *own.value]), simt.fmax_nan))
+            squares = [*(own.value * lift) * (own.value * lift)]
+            mean = simt.warp_reduce(sum(squares[1:], squares[0])) * simt.fast_reciprocal(
+                size.to("f4")
+            )
+            factor = simt.fast_rsqrt(simt.fma(root_eps * lift, root_eps * lift, mean))
+            own.value = own.value * lift * factor * read(gain, places)
+            other.value = other.value * lift * factor * read(gain, partners)
+        with simt.when(~rotation.is_null()):
+            cosines = rotation + row.to(np.int64) * (2 * size).to(np.int64)
+            turned = other.value * read(cosines + size, places)
+            own.value = simt.fma(own.value, read(cosines, places), turned)
+
+        ring = Ring.open(rings + 4 * (row // tokens), dtype, kv_heads, head, size)
+        with simt.when(is_query & (first < size)):
+            line = row.to(np.int64) * heads.to(np.int64) + head.to(np.int64)
+            (queries + line * ring.pitch.to(np.int64) + first).store(own.value * scale)
+        simt.return_if(is_query)
+
+        value, slot = read(own_head(v, v_pitch), places), ring.slot(row % tokens)
+        key, value = (_saturated(run) if dtype == FLOAT16 else run for run in (own.value, value))
+        is_finite = simt.warp_reduce(peak_of(value), simt.fmax_nan) < np.inf
+        runs = simt.where(is_finite, key, np.nan), simt.where(is_finite, value, 0)
+        for run, array, scales in zip(runs, ring.arrays, ring.scales, strict=True):
+            if dtype == np.int8:
+                peak = simt.warp_reduce(peak_of(run), simt.fmax_nan)
+                run = simt.round_to_int(run * (127 * simt.fast_reciprocal(peak)))
+                with simt.when(first == 0):
+                    scales[slot] = peak * (1 / 127)
+            with simt.when(first < size):
+                (array + slot * ring.pitch + first).store(run)
 
     return Program(body, simt.WARP)
+
+
+def _saturated(run: Value) -> Value:
+    most = float(np.finfo(np.float16).max)
+    return simt.where(run > most, most, simt.where(run < -most, -most, run))
