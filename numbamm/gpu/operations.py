@@ -16,9 +16,9 @@ from .dense.experts import multiply_experts
 from .quantized import storage
 from .quantized.product import Epilogue, multiply
 from .quantized.storage import DeviceStorage
-from .quantized.streaming import decode_anywhere, multiply_anywhere
+from .quantized.streaming import decode_anywhere, multiply_anywhere, multiply_backward
 from .routing import Routing
-from .selection import axes, sampling
+from .selection import axes, feedback, sampling
 from .simt import register_dtype
 from .tensor import Array, Tensor
 from .transformer import attention, rows
@@ -149,6 +149,15 @@ class GpuDevice:
 
         return quantized if isinstance(matrix, Quantized) else floats
 
+    def backward(
+        self, matrix: Quantized, rows: int, dtype: np.dtype[Any], scale: float = 1.0
+    ) -> Plan:
+        def plan(g: Array, out: Array) -> None:
+            g, out = g.reshape((rows, matrix.rows)), out.reshape((rows, matrix.columns))
+            multiply_backward(self.context, g, matrix, out, scale)
+
+        return plan
+
     def experts(
         self,
         stack: Any,
@@ -211,6 +220,14 @@ class GpuDevice:
 
     def top_k(self, a: _Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
         return functools.partial(axes.select, self.context, mode, sort, nan_first)
+
+    def accumulate(
+        self, size: int, dtype: np.dtype[Any], momentum: float, loss_scale: float
+    ) -> Plan:
+        return feedback.plan_accumulation(self.context, size, dtype, momentum, loss_scale)
+
+    def settle(self, count: int, dtype: np.dtype[Any]) -> Plan:
+        return feedback.plan_settling(self.context, count, dtype)
 
     sample = _planned(sampling.sample)
     route = _planned(sampling.route)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numbamm as nmm
 from numbamm.formats.families import variant
 from numbamm.formats.table import LAYOUTS
-from numbamm.gpu.quantized import product
+from numbamm.gpu.quantized import product, streaming
 
 from .conftest import fetched, on_cpu
 from .weights import FORMATS, Q4_0, Q4_K, from_blocks, nmse, random_array
@@ -270,3 +270,35 @@ def test_bad_device_arguments_launch_nothing(name, value, error, gpu, rng, launc
     with pytest.raises(error, match=f"qmatmul: {name}"):
         nmm.qmatmul(arguments.pop("x"), q, **arguments)
     assert not launched
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"),
+    [(np.float32, 1e-12), (np.float64, 1e-28), (np.float16, 1e-7), (ml_dtypes.bfloat16, 2e-5)],
+)
+def test_the_backward_product(dtype, bound, gpu, rng, monkeypatch):
+    q, weights = random_array(Q4_0, 75, 50, rng, rng.permutation(50))
+    g = rng.standard_normal((2, 3, 70)).astype(dtype)
+    expected = 0.5 * g.astype(float) @ weights[5:]
+    assert nmse(nmm.matmul(gpu.asarray(g), gpu.asarray(q)[5:], scale=0.5).get(), expected) < bound
+    monkeypatch.setattr(streaming, "_SLAB_BYTES", 32 * 50 * 4)
+    in_slabs = nmm.matmul(g, q[5:], scale=0.5)
+    assert in_slabs.dtype == dtype
+    assert nmse(in_slabs, expected) < bound
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(5, np.float16), (64, np.float32)])
+def test_a_narrow_product_is_split_along_k(rows, dtype, context, rng, launched, monkeypatch):
+    monkeypatch.setattr(context.device, "multiprocessors", 7)
+    q, weights = random_array(Q4_0, 40, 9000, rng)
+    x, bias = rng.standard_normal((rows, 9000)).astype(dtype), rng.standard_normal(40)
+    result = nmm.qmatmul(x, q, bias=bias, scale=0.5)
+    assert "add_splits" in launched[-1]
+    assert nmse(result, 0.5 * x @ weights.T + bias) < 1e-5
+
+
+@pytest.mark.parametrize("warps", [8, 16])
+@pytest.mark.parametrize("width", [512, 1024, 4096, 14336])
+def test_a_models_products_keep_most_of_an_h100_busy(width, warps):
+    grid, _ = product.divide_depth(width // 32, 64, 1, warps, 132, True)
+    assert np.prod(grid) >= 132 * 0.45

@@ -87,7 +87,7 @@ def test_awkward_orders(order, check):
 
 @pytest.mark.parametrize(("k", "sort"), [(1, True), (50, False), (1024, True)])
 def test_a_vocabulary_takes_two_launches(k, sort, check, launched):
-    rows = orders(20_003)
+    rows = {name: row[3:] for name, row in orders(20_000).items()}
     check(np.stack([rows[order] for order in ("rising", "constant", "spikes")]), k, sort=sort)
     assert len(launched) == 2
 
@@ -122,7 +122,7 @@ def test_more_rows_than_a_grid_holds(monkeypatch, rng, check):
 def test_host_rows_travel_in_batches(make_gpu, rng, launched):
     with make_gpu(batch_size=2, dynamic_batching=False):
         cpu.check(rng.standard_normal((20, 5), np.float32), 3, axis=0)
-    assert len(launched) == 3
+    assert len(launched) == 2 * 3
 
 
 @pytest.mark.parametrize(

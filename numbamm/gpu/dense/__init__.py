@@ -1,5 +1,5 @@
 """The dense matrix product."""
 
-from .driver import finish, multiply
+from .driver import finish, is_too_small_to_narrow, multiply
 
-__all__ = ["finish", "multiply"]
+__all__ = ["finish", "is_too_small_to_narrow", "multiply"]

@@ -77,6 +77,7 @@ class _Job:
     ) -> None:
         self._context, self._matrix, self._size, self._slots = context, matrix, size, slots
         self._storage, self._dtype = matrix.storage, x.dtype
+        self._routes: Tensor | None
         self._routes, self._tiles = (
             routing.tiles(context, size) if routing else (None, ceildiv(slots, size))
         )

@@ -8,14 +8,16 @@ import numpy as np
 from ..._integers import ceildiv
 from ...formats.matrix import Quantized
 from ...formats.panels import PANEL_ROWS, panel_block_bytes
+from .. import dense
 from ..batching import map_rows
 from ..context import Context
 from ..copying import contiguous, fill
-from ..dense import finish
-from ..simt import register_dtype
+from ..simt import BFLOAT16, register_dtype
 from ..tensor import Array, Tensor
 from .product import Epilogue, multiply
 from .storage import DeviceStorage, decode, uploaded
+
+_SLAB_BYTES = 32 << 20
 
 
 def multiply_anywhere(
@@ -33,6 +35,42 @@ def multiply_anywhere(
         else:
             step(x, result := context.empty(place.shape, x.dtype))
             fill(context, place, result, adds=epilogue.add)
+
+
+def multiply_backward(
+    context: Context, g: Array, matrix: Quantized, out: Array, scale: float
+) -> None:
+    """`out = scale * (g @ matrix)`, for contiguous rows that lie on the same side.
+
+    Slabs of the weights' rows are decoded, small enough to stay in the cache, and multiplied as
+    floats. bfloat16 has the weights' range, so it goes to the tensor cores; float16 does not.
+    """
+    wide = register_dtype(g.dtype)
+    decoded = g.dtype if g.dtype == BFLOAT16 else wide
+    room = min(_SLAB_BYTES, context.free_bytes() // 4)
+    height = max(room // (matrix.columns * decoded.itemsize * PANEL_ROWS), 1) * PANEL_ROWS
+    exact = dense.is_too_small_to_narrow(context, g.shape, matrix.columns)
+
+    def step(rows: Tensor, result: Tensor) -> None:
+        slab = context.scratch((min(height, matrix.rows), matrix.columns), decoded)
+        sums = result if matrix.rows <= height else context.scratch(result.shape, wide)
+        more = sums if matrix.rows <= height else context.scratch(result.shape, wide)
+        for top in range(0, matrix.rows, height):
+            part = matrix.part(top, min(height, matrix.rows - top))
+            decode(context, uploaded(context, part), weights := slab[: part.rows])
+            given, product = rows[:, top : top + height], more if top else sums
+            dense.multiply(context, given, weights, product, scale=scale, exact=exact)
+            if top:
+                fill(context, sums, more, adds=True)
+        if sums is not result:
+            fill(context, result, sums)
+
+    if isinstance(g, Tensor):
+        assert isinstance(out, Tensor)
+        step(g, out)
+    else:
+        assert isinstance(out, np.ndarray)
+        map_rows(context, step, g, out)
 
 
 def decode_anywhere(context: Context, matrix: Quantized, out: Array) -> None:
@@ -72,7 +110,7 @@ def _step(
         sums = context.scratch(out.shape, x.dtype)
         multiply(context, x, matrix, sums, Epilogue(), exact)
         result = context.scratch(out.shape, out.dtype) if epilogue.add else out
-        finish(context, sums, result, epilogue.scale, epilogue.bias)
+        dense.finish(context, sums, result, epilogue.scale, epilogue.bias)
         if epilogue.add:
             fill(context, out, result, adds=True)
 

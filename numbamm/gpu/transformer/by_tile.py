@@ -124,7 +124,7 @@ def _load_queries(
         if half == FLOAT16:
             peak = peak_of(value for pair in pairs for value in pair)
             lift = multiplier_for(simt.warp_reduce(peak, simt.fmax_nan, _QUAD))
-        words.append([simt.pack_halves(*(pair * lift), half) for pair in pairs])
+        words.append([simt.pack_halves(pair[0] * lift, pair[1] * lift, half) for pair in pairs])
         scales.append(undo(lift))
     both = [word for pair in zip(*words, strict=True) for word in pair]
     return [simt.vector(both[at : at + 4]) for at in range(0, len(both), 4)], simt.vector(scales)
