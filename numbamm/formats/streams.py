@@ -45,10 +45,10 @@ def write_blocks(
     words, parts = np.ascontiguousarray(codes).view("<u4"), dict(numbers)
     for field, first, width in code_planes(layout.bits):
         plane = words if width == layout.bits else words >> first & ((1 << width) - 1) * 0x01010101
-        turns = plane.reshape(rows, -1, 8 // width, run)
-        parts[field] = turns[:, :, 0].copy()
-        for turn in range(1, 8 // width):
-            parts[field] |= turns[:, :, turn] << turn * width
+        shifts = plane.reshape(rows, -1, 8 // width, run)
+        parts[field] = shifts[:, :, 0].copy()
+        for step in range(1, 8 // width):
+            parts[field] |= shifts[:, :, step] << step * width
     blocks = np.empty((rows * count, layout.block_bytes), np.uint8)
     places: Any = layout.fields.fields
     for field, values in parts.items():

@@ -223,8 +223,16 @@ class TestMlx:
             tensors["default.weight"]
         check(tmp_path, "mlx", "experts.weight" if key == "model.default" else "bits_2.weight")
 
+    @pytest.mark.parametrize(
+        "mark", [{"model_type": "prism_hadamard_qwen35"}, {"hadamard_config": "hadamard.json"}]
+    )
+    def test_rotated_models(self, tmp_path, mark):
+        config, stored = raw("mlx")
+        with pytest.raises(nmm.FormatError, match=f"{min(mark)} is set, .* rotated"):
+            nmm.load(write(tmp_path, config | mark, stored))
+
     def test_an_entry_that_cannot_be(self, tmp_path):
-        check(altered(tmp_path, "mlx", {"renamed": {"bits": 6}}), "mlx", "default.weight")
+        check(altered(tmp_path, "mlx", {"conv_transpose": {"bits": 6}}), "mlx", "default.weight")
 
     def test_shapes_that_fit_several_schemes_and_not_the_models(self, tmp_path):
         with pytest.raises(

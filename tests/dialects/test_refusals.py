@@ -83,6 +83,7 @@ def nf4_state(**changes):
         ("bitsandbytes-4bit", nf4_state(shape=[1 << 40, 1 << 40]), "not 4-bit weights"),
         ("bitsandbytes-4bit", nf4_state(shape=[-20, -128]), "positive"),
         ("bitsandbytes-4bit", nf4_state(blocksize=0), "blocksize"),
+        ("bitsandbytes-4bit", nf4_state(packing_format_for_cpu=True), "packing_format_for_cpu"),
         ("hqq", {"bits_4.packing": np.frombuffer(b"print(1)", "u1")}, "print"),
         ("hqq", {"bits_4.quant_zero": np.array(1, "u1")}, "quant_zero"),
         ("hqq", {"bits_6.nbits": np.array(5, "i4")}, "more than 5 bits"),

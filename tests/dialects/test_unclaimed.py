@@ -41,6 +41,15 @@ def test_codes_never_pass_for_weights(tmp_path, config, dtype, codes, other):
     assert_holds(nmm.load(tmp_path, stored=True), stored)
 
 
+@pytest.mark.parametrize(
+    ("config", "other"), [(None, "down_proj_weight_scale"), (MODELOPT, "down_proj_exponents")]
+)
+def test_scales_that_are_bytes_too(tmp_path, config, other):
+    stored = {f"experts.{name}": np.ones((2, 8, 16), np.uint8) for name in ("down_proj", other)}
+    with pytest.raises(nmm.FormatError, match=other):
+        nmm.load(write(tmp_path, config, stored))["experts.down_proj"]
+
+
 def test_codes_in_gguf(tmp_path):
     stored = {"up.weight": np.ones((8, 32), np.int8), "up.alpha": np.ones(8, np.float32)}
     with pytest.raises(nmm.FormatError, match=r"'up\.alpha'"):

@@ -14,13 +14,15 @@ from ...formats.families import variant
 from ...formats.storage import Rows
 from ...formats.streams import read_stream
 from ...ops.array import QuantizedArray
-from ..files import printable
+from ..files import printable, quoted
 from .layers import FLOATS, Layer, Rule, is_positive
 from .repacking import Codes, integers, repacked, row_numbers, signed_codes, span_starts
 
 _STATE = ".quant_state.bitsandbytes__"
 _PARTS = "", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"
 _GROUP_SIZES = [1 << power for power in range(5, 13)]
+_STATE_KEYS = {"quant_type", "blocksize", "dtype", "shape"}
+_STATE_KEYS |= {"nested_blocksize", "nested_dtype", "nested_offset"}
 _MAX_STATE_BYTES = 1 << 16
 
 
@@ -65,6 +67,8 @@ def _state(layer: Layer, name: str) -> dict[str, Any]:
         state = None
     if not isinstance(state, dict) or state.get("quant_type") != name:
         raise layer.refusal(f"its quant_state is not a JSON object with quant_type {name}")
+    if unknown := state.keys() - _STATE_KEYS:
+        raise layer.refusal(f"its quant_state has the unknown key {quoted(min(unknown))}")
     return state
 
 

@@ -48,7 +48,7 @@ def join_layers(
     for name in names:
         if name in claims:
             rule, stem, pieces = claims[name]
-            read = partial(_read, rule, path, stem, stored, unclaimed.in_layer(name, pieces))
+            read = partial(_read, rule, path, stem, stored, partial(unclaimed.in_layer, name, pieces))
             tensors[name] = Joined(read, [stored.tensors[piece] for piece in pieces])
         elif reason := unclaimed.why_not_weights(name):
             tensors[name] = refused(path, name, rest[name], reason)
@@ -95,9 +95,9 @@ def _claims(
 
 
 def _read(
-    rule: Rule, path: Path, stem: str, stored: Contents, unclaimed: list[str]
+    rule: Rule, path: Path, stem: str, stored: Contents, find_unclaimed: Callable[[], list[str]]
 ) -> QuantizedArray:
-    layer = Layer(path, stem, stored)
+    layer, unclaimed = Layer(path, stem, stored), find_unclaimed()
     if not unclaimed:
         array = rule.read(layer)
         unclaimed = [stem + s for s in rule.parts if layer.has(s) and s not in layer.used]

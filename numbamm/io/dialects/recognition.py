@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from ..._errors import FormatError
-from ..files import MAX_HEADER_BYTES, printable, read_json
+from ..files import MAX_HEADER_BYTES, printable, quoted, read_json
 from ..folder import Source
 from . import awq, bitsandbytes, compressed_tensors, fp8, gptq, hqq, mlx, modelopt, small_floats
 from .layers import Rule
@@ -44,7 +44,7 @@ _SYNONYMS = {
     "method": "quant_method",
 }
 # Most keys only record how a model was made, but one of these says that bytes have been moved.
-_REARRANGES = re.compile("hadamard|interleav|permut|rotat|shuffl|swizzl|transpos", re.IGNORECASE)
+_REARRANGES = re.compile("hadamard|interleav|permut|rotat|preshuffl|shuffled|swizzl|transpos", re.IGNORECASE)
 
 
 def rules_for(source: Source, name: str) -> tuple[list[Rule], bool]:
@@ -60,7 +60,9 @@ def rules_for(source: Source, name: str) -> tuple[list[Rule], bool]:
     if config is None:
         return [*_ALWAYS], False
     for key in filter(_REARRANGES.search, config.values):
-        if config.get(key):
+        value = config.get(key)
+        names_a_layer = "." in key or (isinstance(value, dict) and "bits" in value)  # in MLX's
+        if value and not names_a_layer:
             problem = "numbamm doesn't read rotated or rearranged weights"
             raise config.refusal(f"{printable(key)} is set, and {problem}")
     method = method or next((m for key, m in _METHOD_BY_KEY.items() if key in config.values), None)
@@ -71,6 +73,10 @@ def _find(beside: Callable[[str], Settings | None]) -> tuple[Settings | None, st
     """What the quantization configs say together, and the method that their place implies."""
     found: list[tuple[Settings, str | None]] = []
     if model := beside("config.json"):
+        # Prism's rotated models for MLX have an ordinary quantization config.
+        model.forbid("hadamard_config", "rotated weights")
+        if "hadamard" in str(model.get("model_type")):
+            model.forbid("model_type", f"the rotated weights of {quoted(model.get('model_type'))}")
         # MLX leaves behind the configs of the model that it converted.
         own = model.get("quantization")
         if isinstance(own, dict) and "group_size" in own:

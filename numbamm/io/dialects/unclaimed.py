@@ -91,8 +91,14 @@ class Unclaimed:
             return []
         found = _few(self._extending(name, "._")) if module or entry.dtype == np.int8 else []
         for group in self._children.get(module, {}).values() if is_main else ():
-            found += [o for o in group[:_MAX_LISTED] if self._is_model or "scale" in o]
-        return _few(other for other in found if not _is_integer(self._entries[other]))
+            found += [o for o in group[:_MAX_LISTED] if self._is_model or _says_scale(o)]
+        return _few(other for other in found if other != name and self._may_be_scales(other))
+
+    def _may_be_scales(self, name: str) -> bool:
+        """Floats, or their bytes, as which powers of two are mostly stored."""
+        entry = self._entries[name]
+        is_bytes = self._is_model and entry.dtype == np.uint8
+        return not _is_integer(entry) or is_bytes or _says_scale(name)
 
     def _extending(self, stem: str, separators: str) -> Iterator[str]:
         """The tensors named `stem`, a separator and more, other than those of other modules."""
@@ -113,6 +119,10 @@ def listed(names: Iterable[str]) -> str:
 
 def _few(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(itertools.islice(names, _MAX_LISTED)))
+
+
+def _says_scale(name: str) -> bool:
+    return "scale" in name.rpartition(".")[2]
 
 
 def _is_integer(entry: Entry) -> bool:
