@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._integers import ceildiv
 from .blocks import Block, NumpyBlocks, Reader, Word, deal
 from .recoding import Recoding
 
@@ -81,7 +82,7 @@ class Layout:
 
     def blocks_in(self, columns: int) -> int:
         """The blocks in a row of this many weights; the last may be padded."""
-        return -(-columns // self.block_size)
+        return ceildiv(columns, self.block_size)
 
     @cached_property
     def group_order(self) -> list[int]:

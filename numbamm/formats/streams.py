@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._integers import ceildiv
 from .families import code_planes
 from .layout import Layout
 
@@ -21,7 +22,7 @@ def read_stream(words: NDArray[Any], bits: int, count: int) -> NDArray[np.uint8]
     if size == 1:
         spread = data.astype(f"<u{per_word}")
     else:  # overlapping words, each of which starts on its own codes
-        runs = -(-data.shape[1] // size)
+        runs = ceildiv(data.shape[1], size)
         padded = np.zeros((len(data), runs * size + per_word), np.uint8)
         padded[:, : data.shape[1]] = data
         strides = padded.strides[0], size

@@ -305,3 +305,18 @@ print(peak("{tmp_path}/large.{suffix}") - small)
 """
     growth = int(subprocess.check_output([sys.executable, "-c", code]).split()[-1])
     assert growth < 20_000  # KiB, where the input has 168 MB and the output 45
+
+
+def test_nvfp4_has_a_scale_wherever_llama_cpp_reads_one(run, tmp_path, weights):
+    small = {name: 1e-4 * weights[name] for name in (DOWN, EXPERTS)}
+    source = write_gguf(
+        tmp_path / "small.gguf",
+        small | {"blk.0.attn_q_a.weight": weights[DOWN]},
+        lambda w: w.add_block_count(1),
+    )
+    tensors, _ = run("--format", "nvfp4", source=source)
+    assert [q.format for q in tensors.values()] == ["nvfp4", "nvfp4", "q8_0"]
+    stored = nmm.load(tmp_path / "out.gguf", stored=True)
+    for name, w in small.items():
+        assert stored[name.replace("weight", "scale")].shape == (w.shape[:-2] or (1,))
+        assert np.linalg.norm(np.asarray(tensors[name]) - w) < 0.09 * np.linalg.norm(w)

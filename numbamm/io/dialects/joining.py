@@ -48,7 +48,9 @@ def join_layers(
     for name in names:
         if name in claims:
             rule, stem, pieces = claims[name]
-            read = partial(_read, rule, path, stem, stored, partial(unclaimed.in_layer, name, pieces))
+            read = partial(
+                _read, rule, path, stem, stored, partial(unclaimed.in_layer, name, pieces)
+            )
             tensors[name] = Joined(read, [stored.tensors[piece] for piece in pieces])
         elif reason := unclaimed.why_not_weights(name):
             tensors[name] = refused(path, name, rest[name], reason)

@@ -44,7 +44,9 @@ _SYNONYMS = {
     "method": "quant_method",
 }
 # Most keys only record how a model was made, but one of these says that bytes have been moved.
-_REARRANGES = re.compile("hadamard|interleav|permut|rotat|preshuffl|shuffled|swizzl|transpos", re.IGNORECASE)
+_REARRANGES = re.compile(
+    "hadamard|interleav|permut|rotat|preshuffl|shuffled|swizzl|transpos", re.IGNORECASE
+)
 
 
 def rules_for(source: Source, name: str) -> tuple[list[Rule], bool]:
