@@ -1,6 +1,7 @@
 """Generate text with a language model: answer a prompt or, without one, chat."""
 
 import argparse
+import contextlib
 import re
 import sys
 import time
@@ -12,6 +13,7 @@ from ..ops.gpu import Gpu
 from .shared import add_model, add_threads, set_threads
 
 _CLEAR = "/clear"
+_USUAL_MAX_TOKENS = 2048  # a model that repeats itself would otherwise fill its context
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which could steer a terminal
 
 
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--raw", action="store_true", help="continue the prompt as it is, without the chat template"
     )
     parser.add_argument(
-        "--max-tokens", type=int, metavar="N", help="in a reply (default: what the context holds)"
+        "--max-tokens", type=int, metavar="N", help=f"in a reply (default: {_USUAL_MAX_TOKENS})"
     )
     parser.add_argument("--context", type=int, metavar="N", help="default: the model's own")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, the likeliest")
@@ -63,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     model, _ = load_language_model(arguments)
     sequence = model.start(arguments.context)
-    most = sequence.context if arguments.max_tokens is None else arguments.max_tokens
+    most = _USUAL_MAX_TOKENS if arguments.max_tokens is None else arguments.max_tokens
     is_raw = arguments.raw or model.chat_template is None
     if is_raw and (arguments.prompt is None or arguments.system is not None):
         cause = "--raw is given" if arguments.raw else "this model has no chat template"
@@ -71,7 +73,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     def answer(prompt: str | list[dict[str, str]]) -> str:
         reply = model.stream(prompt, most, sampler, sequence=sequence)
-        return _show(reply, sequence if arguments.timings else None)
+        text = _show(reply, sequence if arguments.timings else None)
+        may_be_cut = arguments.max_tokens is None and sequence.position >= most
+        if may_be_cut and sequence.position + 1 == len(model.encode(prompt)) + most:
+            print(f"Stopped at {most} tokens; --max-tokens allows more.", file=sys.stderr)
+        return text
 
     opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     if arguments.prompt is not None:
@@ -97,6 +103,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _lines() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
     if is_terminal:
+        with contextlib.suppress(ImportError):  # Windows edits lines without it
+            import readline  # noqa: F401
         print(f"{_CLEAR} starts again, Ctrl-C stops a reply, and Ctrl-D ends.", file=sys.stderr)
     while True:
         try:

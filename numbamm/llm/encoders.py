@@ -6,15 +6,16 @@ It adds no token of its own. The packages are imported on first use, as a model 
 
 import re
 import struct
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
 from ..io.files import printable
-from .vocabulary import PRE_TOKENIZERS, BytePairs, Kind, Rules, Vocabulary
+from .vocabulary import BYTE_LETTERS, PRE_TOKENIZERS, SPACE, BytePairs, Kind, Rules, Vocabulary
 
 if TYPE_CHECKING:
     import tokenizers
@@ -22,17 +23,50 @@ if TYPE_CHECKING:
 Encoder = Callable[[str], list[int]]
 BREAK = "\ufdd0\ufdef"  # two of the noncharacters that Unicode leaves to programs
 ADDED = Kind.CONTROL, Kind.USER_DEFINED, Kind.UNKNOWN  # found in the text before all else
+_SHORT_TEXT, _FEW_CALLS = 1000, 4
 
 
-def encoder_for(vocabulary: Vocabulary, rules: Rules) -> Encoder:
-    try:
-        if isinstance(rules, BytePairs):
-            return pipeline_encoder(_byte_pairs(vocabulary, rules), vocabulary)
-        return _sentencepiece(vocabulary, rules)
-    except (ImportError, MemoryError):
-        raise
-    except Exception as error:  # `tokenizers` raises no narrower class
-        raise FormatError(f"load: the model's tokenizer is damaged: {printable(error)}") from None
+class TableEncoder:
+    """An encoder made from a GGUF's tables.
+
+    With all of Llama 3's tokens that takes longer than loading its weights. So each of the first
+    few short texts gets an encoder of just the tokens that it spells, which gives the same result.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, rules: Rules) -> None:
+        self._vocabulary, self._rules, self._calls = vocabulary, rules, 0
+
+    def __call__(self, text: str) -> list[int]:
+        if not text:
+            return []
+        self._calls += 1 if len(text) <= _SHORT_TEXT else _FEW_CALLS + 1
+        encoder = self._whole if self._calls > _FEW_CALLS else self._with(self._spelled_in(text))
+        return encoder(text)
+
+    @cached_property
+    def _whole(self) -> Encoder:
+        return self._with(range(len(self._vocabulary.pieces)))
+
+    def _spelled_in(self, text: str) -> list[int]:
+        text, pieces = text.replace(BREAK, ""), self._vocabulary.pieces
+        if self._vocabulary.is_byte_level:
+            spelled = "".join(BYTE_LETTERS[byte] for byte in text.encode())
+            found = [token for token, piece in enumerate(pieces) if piece in spelled]
+        else:  # a space may be put before any part
+            spelled = text.replace(" ", SPACE)
+            found = [t for t, piece in enumerate(pieces) if piece.removeprefix(SPACE) in spelled]
+        return sorted({*found, *self._vocabulary.of_kind(*ADDED, Kind.BYTE)})
+
+    def _with(self, tokens: Sequence[int]) -> Encoder:
+        vocabulary, rules = self._vocabulary, self._rules
+        try:
+            if isinstance(rules, BytePairs):
+                return pipeline_encoder(_byte_pairs(vocabulary, rules, tokens), vocabulary)
+            return _sentencepiece(vocabulary, rules, tokens)
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # `tokenizers` raises no narrower class
+            raise FormatError(f"the model's tokenizer is damaged: {printable(error)}") from None
 
 
 def pipeline_encoder(pipeline: "tokenizers.Tokenizer", vocabulary: Vocabulary) -> Encoder:
@@ -55,13 +89,16 @@ def pipeline_encoder(pipeline: "tokenizers.Tokenizer", vocabulary: Vocabulary) -
     return lambda text: pipeline.encode(text, add_special_tokens=False).ids
 
 
-def _byte_pairs(vocabulary: Vocabulary, rules: BytePairs) -> "tokenizers.Tokenizer":
+def _byte_pairs(
+    vocabulary: Vocabulary, rules: BytePairs, tokens: Sequence[int]
+) -> "tokenizers.Tokenizer":
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
     patterns, whole_words, _ = PRE_TOKENIZERS[rules.pre_tokenizer]
-    tokens = dict(zip(vocabulary.pieces, range(len(vocabulary.pieces)), strict=True))
-    merges: Any = [tuple(merge.split(" ")) for merge in rules.merges]
-    pipeline = Tokenizer(models.BPE(tokens, merges, ignore_merges=whole_words))
+    ids = {vocabulary.pieces[token]: token for token in tokens}
+    pairs = [merge.split(" ") for merge in rules.merges if merge.replace(" ", "") in ids]
+    merges = [(left, right) for left, right in pairs if left in ids and right in ids]
+    pipeline = Tokenizer(models.BPE(ids, merges, ignore_merges=whole_words))
     pipeline.pre_tokenizer = pre_tokenizers.Sequence(
         [
             *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns),
@@ -71,46 +108,42 @@ def _byte_pairs(vocabulary: Vocabulary, rules: BytePairs) -> "tokenizers.Tokeniz
     return pipeline
 
 
-def _sentencepiece(vocabulary: Vocabulary, scores: NDArray[np.float32]) -> Encoder:
+def _sentencepiece(
+    vocabulary: Vocabulary, scores: NDArray[np.float32], tokens: Sequence[int]
+) -> Encoder:
     from sentencepiece import SentencePieceProcessor
 
-    processor = SentencePieceProcessor(model_proto=b"".join(_model_proto(vocabulary, scores)))
+    has_bytes = len(vocabulary.of_kind(Kind.BYTE)) == 256
+    merged = np.isin(vocabulary.kinds, [Kind.NORMAL, Kind.BYTE] if has_bytes else [Kind.NORMAL])
+    usable = (token for token in tokens if merged[token])
+    ids = {piece: t for t in usable if (piece := vocabulary.pieces[t]) and "\0" not in piece}
+    kinds, values = vocabulary.kinds.tolist(), scores.tolist()
+    rows = [(piece, values[token], kinds[token]) for piece, token in ids.items()]
+    proto = b"".join(_model_proto([*rows, (BREAK, 0, Kind.UNKNOWN)], has_bytes))
+    processor = SentencePieceProcessor(model_proto=proto)
+    by_place = [*ids.values(), *vocabulary.of_kind(Kind.UNKNOWN), -1]
     added = {vocabulary.pieces[token]: token for token in vocabulary.of_kind(*ADDED)}
     longest_first = sorted(filter(None, added), key=len, reverse=True)
     splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
     prefix = " " * vocabulary.adds_space
 
     def encode(text: str) -> list[int]:
-        tokens = []
+        found = []
         for place, part in enumerate(splitter.split(text)):
             if place % 2:
-                tokens.append(added[part])
+                found.append(added[part])
             elif part:
-                tokens += processor.encode(prefix + part.replace(BREAK, ""))
-        if len(scores) in tokens:
+                found += [by_place[n] for n in processor.encode(prefix + part.replace(BREAK, ""))]
+        if -1 in found:
             raise ValueError("encode: the model's tokenizer has no token for a part of this text")
-        return tokens
+        return found
 
     return encode
 
 
-def _model_proto(vocabulary: Vocabulary, scores: NDArray[np.float32]) -> Iterator[bytes]:
+def _model_proto(rows: Sequence[tuple[str, float, int]], has_bytes: bool) -> Iterator[bytes]:
     """SentencePiece's ModelProto, which is too simple to need the protobuf package."""
-    has_bytes = len(vocabulary.of_kind(Kind.BYTE)) == 256
-    merged = {Kind.NORMAL, Kind.BYTE} if has_bytes else {Kind.NORMAL}
-    unknown = [*vocabulary.of_kind(Kind.UNKNOWN), len(scores)][0]  # there must be one
-    seen = set()
-    rows = zip(
-        [*vocabulary.pieces, ""],
-        [*scores.tolist(), 0],
-        [*vocabulary.kinds.tolist(), 0],
-        strict=True,
-    )
-    for token, (piece, score, kind) in enumerate(rows):
-        if kind not in merged or not piece or piece in seen or "\0" in piece:
-            # It holds the token's place, under a name that is unique and is never matched.
-            piece, kind = f"{BREAK}{token}", Kind.UNKNOWN if token == unknown else Kind.CONTROL
-        seen.add(piece)
+    for piece, score, kind in rows:
         spelling = _field(1, piece.encode("utf-8", "surrogateescape"))
         yield _field(1, spelling + struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind))
     yield _field(2, _flag(3, 2) + _flag(35, has_bytes))  # trainer: model_type BPE, byte_fallback

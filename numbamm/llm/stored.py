@@ -14,7 +14,7 @@ from ..io.folder import Source
 from ..io.loading import read_model
 from .config import describe_config, text_config, with_defaults
 from .description import Description
-from .encoders import encoder_for
+from .encoders import TableEncoder
 from .metadata import describe_metadata, plain_settings
 from .tensors import EMBEDDING, ROPE_DIVISORS, checked_tensors, from_transformers
 from .tokenizer import Tokenizer
@@ -102,7 +102,7 @@ def _from_gguf(path: Path, checkpoint: Checkpoint) -> StoredModel:
 
     def tokenizer() -> Tokenizer:
         found, rules = vocabulary()
-        return Tokenizer(found, encoder_for(found, rules))
+        return Tokenizer(found, TableEncoder(found, rules))
 
     tensors = checked_tensors(description, tensors, metadata, {})
     interleaved = description.family.interleaved_in_gguf

@@ -5,14 +5,9 @@ import re
 from collections.abc import Iterable
 
 from .encoders import BREAK, Encoder
-from .vocabulary import SPACE, Kind, Vocabulary
+from .vocabulary import BYTE_LETTERS, SPACE, Kind, Vocabulary
 
-# GPT-2's alphabet: a printable byte stands for itself, and the others follow from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
-    chr(0x100 + place): bytes([byte])
-    for place, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
-}
+_BYTE_OF = {letter: bytes([byte]) for byte, letter in BYTE_LETTERS.items()}
 _SPECIAL = Kind.CONTROL, Kind.UNKNOWN
 
 

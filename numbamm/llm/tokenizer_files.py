@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..io.dialects.settings import Settings
 from ..io.files import printable, quoted, read_json, refusal
-from .encoders import Encoder, encoder_for, pipeline_encoder
+from .encoders import Encoder, TableEncoder, pipeline_encoder
 from .vocabulary import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, SPACE, BytePairs, Kind, Rules, Vocabulary
 
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model"
@@ -41,7 +41,7 @@ class TokenizerFiles:
 
     def encoder(self) -> Encoder:
         if self._pipeline is None:
-            return encoder_for(self.vocabulary, self._scores)
+            return TableEncoder(self.vocabulary, self._scores)
         return pipeline_encoder(self._pipeline, self.vocabulary)
 
     def gguf_rules(self) -> Rules:

@@ -12,6 +12,11 @@ from ..io.dialects.settings import Settings
 from ..io.files import quoted
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
+# GPT-2's alphabet: a printable byte stands for itself, and the others follow from U+0100 on.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(0x100 + place) for place, byte in enumerate(sorted({*range(0x100)} - _PRINTABLE))
+}
 # Many files name only one of their end tokens, so these are known by their spelling too.
 _END_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),

@@ -149,6 +149,11 @@ def test_run_answers_a_prompt(model, command):
     assert "the first token in" in printed.err
 
 
+def test_run_says_when_its_own_limit_ends_a_reply(command, monkeypatch):
+    monkeypatch.setattr("numbamm.cli.run._USUAL_MAX_TOKENS", 3)
+    assert "Stopped at 3 tokens" in command("run", PATH, "The").err
+
+
 def test_a_chat_remembers_clears_and_says_when_it_is_full(model, command):
     first = [{"role": "user", "content": "one"}]
     reply = model.generate(first, 4)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import numbamm as nmm
 from numbamm.llm.chat import ChatTemplate
-from numbamm.llm.encoders import encoder_for
+from numbamm.llm.encoders import TableEncoder
 from numbamm.llm.tokenizer import TextStream, Tokenizer
 from numbamm.llm.vocabulary import Kind
 
@@ -54,13 +54,14 @@ def test_a_folder_with_only_a_sentencepiece_model(name, tmp_path):
 @pytest.mark.parametrize("name", KINDS)
 def test_the_tokenizer_survives_the_way_to_gguf(name):
     original, (vocabulary, rules) = tokenizer_of(name), stored(name).gguf_vocabulary()
-    converted = Tokenizer(vocabulary, encoder_for(vocabulary, rules))
+    converted = Tokenizer(vocabulary, TableEncoder(vocabulary, rules))
 
     @quick
     @given(texts)
     def check(parts):
         text = "".join(parts) + " the types of these objects"
         assert converted.encode(text) == original.encode(text)
+        assert TableEncoder(vocabulary, rules)(text) == original.encode(text)  # with few tokens
 
     check()
 
@@ -147,7 +148,7 @@ def test_gemmas_closing_tag_is_no_end_token():
         ("pre", "falcon", "tokenizer.ggml.pre 'falcon' is not supported"),
         ("pre", None, "tokenizer.ggml.pre"),
         ("model", "rwkv", "'rwkv' is not supported"),
-        ("merges", ["no such"], "tokenizer is damaged"),
+        ("merges", ["e  "], "tokenizer is damaged"),
         ("token_type", np.ones(3, np.int32), "a number for each"),
         ("eos_token_id", 384, "must be below 384"),
         ("tokens", 3, "list of strings"),
@@ -156,7 +157,7 @@ def test_gemmas_closing_tag_is_no_end_token():
 def test_unknown_and_damaged_tokenizers(key, value, match, tmp_path):
     path = rewritten("qwen2/converted.gguf", tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": value})
     with pytest.raises(nmm.FormatError, match=match):
-        tokenizer_of(path)
+        tokenizer_of(path).encode("the")
 
 
 def test_a_pre_tokenizer_that_gguf_lacks_runs_but_is_not_converted(tmp_path):
