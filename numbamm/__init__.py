@@ -18,6 +18,7 @@ from .gpu.config import (
 )
 from .io import load, save
 from .nn import Linear, MatMul, QMatMul, QuantMethod
+from .ops import jit as _jit  # noqa: F401  (registers the overloads)
 from .ops.array import QuantizedArray, dequantize
 from .ops.config import show_config
 from .ops.gather import gather_qmatmul

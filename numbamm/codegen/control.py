@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numpy.typing import DTypeLike
 
 from .values import Value, builder, constant
@@ -16,7 +15,8 @@ class Var:
 
     def __init__(self, initial: Value) -> None:
         self._dtype = initial.dtype
-        self._slot = cgutils.alloca_once(builder(), initial.ir.type)
+        with builder().goto_entry_block():
+            self._slot = builder().alloca(initial.ir.type)
         self.value = initial
 
     @property

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numpy.typing import DTypeLike, NDArray
 
 Operand: TypeAlias = "Value | int | float"
@@ -187,7 +186,14 @@ def table_address(table: NDArray[Any]) -> ir.Value:
     module, content = builder().module, table.tobytes()
     name = f"table.{hashlib.sha256(content).hexdigest()[:16]}"
     if name not in module.globals:
-        cgutils.global_constant(module, name, cgutils.make_bytearray(content)).align = 64
+        data = ir.Constant(ir.ArrayType(ir.IntType(8), len(content)), bytearray(content))
+        copy = ir.GlobalVariable(module, data.type, name)
+        copy.linkage, copy.global_constant, copy.initializer, copy.align = (
+            "internal",
+            True,
+            data,
+            64,
+        )
     return builder().bitcast(module.globals[name], ir_type(table.dtype).as_pointer())
 
 
@@ -232,10 +238,15 @@ def minimum(a: Value, b: Operand) -> Value:
     return where(a < b, a, b)
 
 
+def declared(name: str, signature: ir.FunctionType) -> ir.Function:
+    module = builder().module
+    return module.globals.get(name) or ir.Function(module, signature, name)
+
+
 def call(name: str, dtype: DTypeLike, lanes: int, *arguments: Value) -> Value:
     """Call an LLVM intrinsic by its full name."""
     signature = ir.FunctionType(ir_type(dtype, lanes), [value.ir.type for value in arguments])
-    function = cgutils.get_or_insert_function(builder().module, signature, name)
+    function = declared(name, signature)
     return Value(builder().call(function, [value.ir for value in arguments]), dtype)
 
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from .copies import share_rows
 from .kernel import Task, kernel
 from .plan import POOL, Plan, Workspace, arguments
-from .scheduler import FIRST_ARGUMENT, MAX_BASES, NULL, SCRATCH, WORK, run_plan, words_at
+from .scheduler import FIRST_ARGUMENT, NULL, SCRATCH, WORK, new_bases, run_plan, words_at
 from .scheduler import POOL as POOL_BASE
-from .simd import Bytes, Floats, Int64s, Pointer, Value, address_of, stack, tile
+from .simd import Bytes, Floats, Int64s, Value, address_of, tile
 from .transformer.vectors import exp
 
 # The numbers of rows for which an expert's product is planned. Others are sums of these.
@@ -75,11 +75,6 @@ def plan_mixing(rows: int, k: int, width: int) -> Plan:
     return _mix().plan(tasks, k, width, rows, step)
 
 
-@tile
-def _new_bases() -> Pointer:
-    return stack(np.int64, MAX_BASES)
-
-
 @njit
 def _copy_bytes(source: Bytes, out: Bytes, count: int) -> None:
     for i in range(count):
@@ -127,7 +122,7 @@ def _multiply() -> Task:
             slots[ends[indices[slot]]] = slot
             ends[indices[slot]] += 1
 
-        bases, done = _new_bases(), 0
+        bases, done = new_bases(), 0
         bases[NULL], bases[POOL_BASE] = 0, _address(pool)
         bases[SCRATCH], bases[WORK] = _address(scratch), _address(work)
         while done < rows:

@@ -94,6 +94,7 @@ class _Caller(threading.local):
 caller = _Caller()
 _changing = threading.RLock()
 _pool: _Pool | None = None
+generation = np.zeros(1, np.int64)  # of the pool, for compiled code that remembers it
 _thread_count = 0  # until it is first needed
 
 
@@ -127,6 +128,7 @@ def pool_words() -> NDArray[np.int64] | None:
 def _stop_workers() -> None:
     global _pool
     pool, _pool = _pool, None
+    generation[0] += 1
     if pool:
         pool.stop()
 

@@ -66,6 +66,11 @@ def _job(words: Pointer, bases: Pointer) -> Value:
 
 
 @tile
+def new_bases() -> Pointer:
+    return stack(np.int64, MAX_BASES)
+
+
+@tile
 def words_at(address: Value) -> Pointer:
     return pointer_at(address, np.int64)
 

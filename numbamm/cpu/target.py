@@ -2,14 +2,19 @@
 
 import llvmlite.binding as llvm
 from numba import config
-from numba.core.codegen import get_host_cpu_features
 from numpy._core._multiarray_umath import __cpu_features__ as _NUMPY_FOUND
 
 
 def _host_features() -> str:
+    try:
+        found = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM can't tell on this system
+        found = {}
+    for name in found:
+        found[name] &= bool(config.ENABLE_AVX) or not name.startswith("avx")
     # LLVM doesn't ask Linux for Arm's dot product, and asks macOS nothing.
     more = ["+dotprod"] if _NUMPY_FOUND.get("ASIMDDP") else []
-    return ",".join(filter(None, [get_host_cpu_features(), *more]))
+    return ",".join([*(f"{'-+'[has]}{name}" for name, has in sorted(found.items())), *more])
 
 
 TRIPLE: str = llvm.get_process_triple()

@@ -1,5 +1,6 @@
-"""What the CPU alone has or does: its threads and instruction set, the encoders, and packets."""
+"""What the CPU alone has or does: threads, instruction sets, encoders, packets, `@njit` calls."""
 
+from ..cpu.callers import native_call
 from ..cpu.dense import is_supported as has_dense_kernel
 from ..cpu.pool import MAX_THREADS, set_thread_count, thread_count
 from ..cpu.quantize.encode import encode_panels, encoder_for
@@ -7,16 +8,19 @@ from ..cpu.selection.elias_fano import read_bits, write_bits
 from ..cpu.selection.segments import LONGEST_SEGMENT, select_segments
 from ..cpu.selection.sparse import weighted_mean
 from ..cpu.simd import isa
+from ..cpu.simd.lowering import as_dtype
 from ..cpu.target import CPU_NAME
 
 __all__ = [
     "CPU_NAME",
     "LONGEST_SEGMENT",
     "MAX_THREADS",
+    "as_dtype",
     "encode_panels",
     "encoder_for",
     "has_dense_kernel",
     "isa",
+    "native_call",
     "read_bits",
     "select_segments",
     "set_thread_count",

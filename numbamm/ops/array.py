@@ -41,6 +41,7 @@ class QuantizedArray:
         "__weakref__",
         "_device_id",
         "_first_row",
+        "_header",
         "_last_product",
         "_matrix",
         "_shape",
@@ -51,6 +52,7 @@ class QuantizedArray:
     _storage: Storage  # or a GPU's own kind, which has all but `panels`
     _device_id: int | None
     _first_row: int
+    _header: NDArray[np.int64] | None  # as `@njit` code holds it
     _shape: tuple[int, ...]
     _matrix: Quantized  # all of its rows, as devices take them
     _last_product: tuple[object, Callable[[Any], NDArray[Any]]] | None  # `qmatmul` keeps it
@@ -63,7 +65,7 @@ class QuantizedArray:
         array = object.__new__(cls)
         array._storage, array._shape, array._first_row = storage, shape, first_row
         array._matrix = Quantized(storage, first_row, math.prod(shape[:-1]), shape[-1])
-        array._last_product = None
+        array._last_product = array._header = None
         array._device_id = None if isinstance(storage, Storage) else storage.device_id
         return array
 

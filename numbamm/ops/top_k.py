@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..device.choice import device_for
 from .arguments import FLOAT_DTYPES, flag, integer, native, operand
 
-_MODES = "largest", "smallest", "magnitude"
+MODES = "largest", "smallest", "magnitude"
 
 
 def top_k(
@@ -86,7 +86,7 @@ def top_k(
 
 
 def check_mode(call: str, mode: Any) -> None:
-    if not isinstance(mode, str) or mode not in _MODES:
+    if not isinstance(mode, str) or mode not in MODES:
         error = ValueError if isinstance(mode, str) else TypeError
         raise error(f"{call}: mode must be 'largest', 'smallest' or 'magnitude', got {mode!r}")
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .. import compiler
@@ -51,7 +50,9 @@ def call(_context: Any, address: Any, *groups: Any) -> tuple[Any, Callable[..., 
     """In `@njit` code: call a routine with some tuples of int64, which are joined."""
 
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
-        words = cgutils.alloca_once_value(builder, values[1])
+        with builder.goto_entry_block():
+            words = builder.alloca(values[1].type)
+        builder.store(values[1], words)
         word = values[0].type
         entry = ir.FunctionType(ir.VoidType(), [words.type, word, word])
         builder.call(builder.inttoptr(values[0], entry.as_pointer()), [words, word(0), word(0)])

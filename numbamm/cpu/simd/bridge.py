@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.extending import (
     lower_builtin,
     models,
@@ -15,11 +15,10 @@ from numba.extending import (
     register_model,
     type_callable,
 )
-from numba.np.numpy_support import as_dtype, from_dtype
 from numpy.typing import DTypeLike
 
 from ...codegen.values import Value, emitting_into, ir_type
-from .lowering import JIT_OPTIONS, intrinsic_like
+from .lowering import JIT_OPTIONS, as_dtype, intrinsic_like
 from .memory import ADDRESS, Pointer
 
 _SCALARS = types.Number, types.Boolean

@@ -1,9 +1,8 @@
 """Moving the lanes that a mask chooses to the front of a vector."""
 
 import numpy as np
-from numba.core import cgutils
 
-from ...codegen.values import Value, builder, constant, intrinsic
+from ...codegen.values import Value, builder, constant, intrinsic, table_address
 from .memory import ADDRESS, Pointer
 from .select import isa
 
@@ -34,9 +33,6 @@ class Compaction:
 
 def _orders(lanes: int, words: int) -> Pointer:
     """A table with a row for each mask: the 32-bit words of its lanes, and then the others."""
-    module, name = builder().module, f"compaction_{lanes}_{words}"
-    if name not in module.globals:
-        chosen = np.arange(1 << lanes)[:, None] >> np.arange(words) * lanes // words & 1
-        table = np.argsort(1 - chosen, kind="stable").astype(np.int32)
-        cgutils.global_constant(module, name, cgutils.make_bytearray(table.tobytes())).align = 64
-    return Pointer(builder().bitcast(module.globals[name], ADDRESS), np.int32)
+    chosen = np.arange(1 << lanes)[:, None] >> np.arange(words) * lanes // words & 1
+    table = np.argsort(1 - chosen, kind="stable").astype(np.int32)
+    return Pointer(builder().bitcast(table_address(table), ADDRESS), np.int32)

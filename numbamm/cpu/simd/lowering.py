@@ -15,10 +15,11 @@ from numba import types
 from numba.core import codegen, compiler, registry
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, is_jitted
+from numba.np.numpy_support import as_dtype
 
 from ..._integers import ceildiv, round_up
 
-__all__ = ["JIT_OPTIONS", "global_compiler_lock", "intrinsic_like", "lower"]
+__all__ = ["JIT_OPTIONS", "as_dtype", "global_compiler_lock", "intrinsic_like", "lower"]
 
 # Kernels are saved as bare machine code, so they must neither allocate nor raise.
 JIT_OPTIONS = {

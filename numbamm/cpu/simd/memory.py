@@ -5,10 +5,9 @@ from typing import Annotated, Any
 import ml_dtypes
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from numpy.typing import DTypeLike
 
-from ...codegen.values import Value, builder, constant, intrinsic, ir_type, where
+from ...codegen.values import Value, builder, constant, declared, intrinsic, ir_type, where
 from .select import isa
 
 ADDRESS = ir.IntType(8).as_pointer()
@@ -49,7 +48,7 @@ class Pointer:
         return Pointer(self.ir, dtype)
 
     def is_null(self) -> Value:
-        return Value(cgutils.is_null(builder(), self.ir), bool)
+        return Value(builder().icmp_unsigned("==", self.ir, self.ir.type(None)), bool)
 
     def load(self, lanes: int = 0) -> Value:
         """Load a vector, or a scalar when `lanes` is 0."""
@@ -79,7 +78,7 @@ class Pointer:
         """Ask for this address's line in cache level 1, 2 or 3. Any address is safe."""
         flags = [constant(flag, np.int32).ir for flag in (0, 4 - level, 1)]
         signature = ir.FunctionType(ir.VoidType(), [ADDRESS, *(flag.type for flag in flags)])
-        function = cgutils.get_or_insert_function(builder().module, signature, "llvm.prefetch.p0")
+        function = declared("llvm.prefetch.p0", signature)
         builder().call(function, [self.ir, *flags])
 
     def typed(self, dtype: DTypeLike, lanes: int = 0) -> ir.Value:

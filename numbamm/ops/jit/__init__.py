@@ -1,0 +1,3 @@
+"""`qmatmul`, `matmul`, `top_k` and `dequantize` within users' `@njit` functions."""
+
+from . import functions as functions

@@ -1,0 +1,257 @@
+"""Each function allocates its result, and then runs the plan that an eager call would.
+
+The first call of each shape is that eager call, so the checks and their errors are the same.
+"""
+
+import operator
+import zlib
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.extending import overload
+from numpy.typing import NDArray
+
+from ...device.choice import CPU
+from ...device.host import as_dtype, native_call, thread_count
+from ...device.protocol import Plan
+from ..arguments import FLOAT_DTYPES
+from ..array import dequantize
+from ..matmul import matmul, prepare
+from ..matmul_rules import product_dtype
+from ..qmatmul import qmatmul
+from ..top_k import MODES, check_selection, top_k
+from .array import QuantizedType, is_array, locate
+
+# Numba joins tuples only with `+`, and an overload's parameters are types and then values.
+# ruff: noqa: ANN001, ANN202, RUF005
+# mypy: allow-untyped-defs
+
+
+def _site(*facts: Any) -> int:
+    """A key's first word, for all that is known when a call is compiled."""
+    text = repr(facts).encode()
+    return zlib.crc32(text) << 31 ^ zlib.adler32(text)
+
+
+def _is_given(kind: Any) -> bool:
+    return not (kind is None or isinstance(kind, types.NoneType | types.Omitted))
+
+
+def _require(call: str, name: str, kind: Any, wanted: Any, what: str) -> None:
+    if _is_given(kind) and not isinstance(kind, wanted):
+        raise TypeError(f"{call}: in @njit code, {name} must be {what}, got {kind}")
+
+
+def _require_quantized(call: str, q: Any) -> None:
+    if not is_array(q):
+        raise TypeError(f"{call}: q must be a QuantizedArray, got {q}")
+
+
+@njit
+def _address(array: Any) -> int:
+    return 0 if array is None else np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@njit
+def _bits(scale: Any) -> int:
+    return np.float64(1.0 if scale is None else scale).view(np.int64)  # type: ignore[return-value]
+
+
+@njit
+def _overlap(a: Any, b: Any) -> int:
+    (low, high), (other_low, other_high) = _bounds(a), _bounds(b)
+    return np.int64(low < other_high and other_low < high)  # type: ignore[return-value]
+
+
+@njit
+def _bounds(array: Any) -> tuple[int, int]:
+    low = high = _address(array)
+    lengths, strides = array.shape + (1,), array.strides + (0,)
+    for axis in range(array.ndim):
+        span = (lengths[axis] - 1) * strides[axis]
+        low, high = low + min(span, 0), high + max(span, 0)
+    return low, high + array.itemsize
+
+
+@native_call
+def _eager_qmatmul(
+    x: NDArray[Any], q: Any, out: NDArray[Any], bias: Any, scale: Any, exact: bool
+) -> Plan | None:
+    qmatmul(x, q, out, bias=bias, scale=scale, exact=exact)
+    if not (x.size and out.size and out.flags.c_contiguous) or np.may_share_memory(x, out):
+        return None
+    options = {"scale": 1.0 if scale is None else float(scale), "exact": exact}
+    return CPU.linear(q._matrix, out.size // len(q), x.dtype, has_bias=bias is not None, **options)  # type: ignore[arg-type]
+
+
+@overload(qmatmul)
+def _qmatmul(x, q, out=None, bias=None, scale=None, exact=False):
+    _require_quantized("qmatmul", q)
+    for name, kind in ("x", x), ("out", out), ("bias", bias):
+        _require("qmatmul", name, kind, types.Array, "an array")
+    _require("qmatmul", "scale", scale, types.Float | types.Integer, "a real number")
+    _require("qmatmul", "exact", exact, types.Boolean | bool, "True or False")
+    if not x.ndim:
+        raise ValueError("qmatmul: x must have shape (..., K), got ()")
+    if _is_given(bias) and not isinstance(bias.dtype, types.Float | types.Integer):
+        raise TypeError(f"qmatmul: bias must hold real numbers, got {bias.dtype}")
+    site = _site("qmatmul", x, q, out, bias)
+
+    def implementation(x, q, out=None, bias=None, scale=None, exact=False):
+        rows, (kind, weights) = np.ascontiguousarray(x), locate(q)
+        result = np.empty(x.shape[:-1] + q.shape[:1], x.dtype) if out is None else out
+        offsets = None if bias is None else bias.astype(np.float64)
+        biases = (0,) if bias is None else bias.shape
+        options = _bits(scale), np.int64(exact), _overlap(rows, result)
+        key = (site,) + kind + q.shape + x.shape + result.shape + result.strides + biases + options
+        addresses = weights + (_address(rows), _address(offsets), _address(result))
+        _eager_qmatmul(key, addresses, (rows, q, result, offsets, scale, exact))
+        return result
+
+    return implementation
+
+
+@native_call
+def _eager_dequantize(q: Any, out: NDArray[Any]) -> Plan | None:
+    out[...] = dequantize(q, out.dtype)
+    return CPU.dequantize(q._matrix, out.dtype) if out.size else None
+
+
+@overload(dequantize)
+def _dequantize(q, dtype=np.float32):
+    _require_quantized("dequantize", q)
+    site = _site("dequantize", q, dtype)
+
+    def implementation(q, dtype=np.float32):
+        out, (kind, weights) = np.empty(q.shape, dtype), locate(q)
+        _eager_dequantize((site,) + kind + q.shape, weights + (_address(out),), (q, out))
+        return out
+
+    return implementation
+
+
+@native_call
+def _eager_matmul(
+    a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], dtype: str, scale: Any
+) -> Plan | None:
+    chosen = np.dtype(dtype) if dtype else None
+    matmul(a, b, out, dtype=chosen, scale=scale)
+    if np.may_share_memory(out, a) or np.may_share_memory(out, b):
+        return None
+    layouts = a.dtype, a.shape, a.strides, b.dtype, b.shape, b.strides
+    room, factor = (out.dtype, out.shape, out.strides), None if scale is None else float(scale)
+    return prepare(CPU, *layouts, room, chosen, factor, thread_count()).plan
+
+
+@overload(matmul)
+def _matmul(a, b, out=None, dtype=None, scale=None):
+    _require("matmul", "dtype", dtype, types.DTypeSpec, "a NumPy dtype")
+    if isinstance(b, QuantizedType) and b.is_transposed and not _is_given(dtype):
+        return lambda a, b, out=None, dtype=None, scale=None: qmatmul(a, b.T, out, scale=scale)
+    for name, kind in ("a", a), ("b", b), ("out", out):
+        _require("matmul", name, kind, types.Array, "an array")
+    _require("matmul", "scale", scale, types.Float | types.Integer, "a real number")
+    if not (a.ndim and b.ndim):
+        raise ValueError("matmul: a and b need at least one axis")
+    asked = as_dtype(dtype.dtype) if _is_given(dtype) else None
+    result_dtype = product_dtype(as_dtype(a.dtype), as_dtype(b.dtype), asked)
+    site, name = _site("matmul", a, b, out, dtype, scale), "" if asked is None else asked.name
+
+    def into(a, b, out, scale):
+        layouts = a.shape + a.strides + b.shape + b.strides + out.shape + out.strides
+        key = (site, _bits(scale), _overlap(out, a) | _overlap(out, b)) + layouts
+        _eager_matmul(key, (_address(a), _address(b), _address(out)), (a, b, out, name, scale))
+        return out
+
+    fill = njit(into)
+    if _is_given(out):
+        return lambda a, b, out=None, dtype=None, scale=None: fill(a, b, out, scale)
+    if a.ndim == b.ndim == 1:
+        return lambda a, b, out=None, dtype=None, scale=None: fill(
+            a, b, np.empty((), result_dtype), scale
+        )[()]
+
+    def implementation(a, b, out=None, dtype=None, scale=None):
+        shape = _broadcast(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:]
+        return fill(a, b, np.empty(shape, result_dtype), scale)
+
+    return implementation
+
+
+def _broadcast(first: Any, second: Any) -> Any:
+    """Two shapes as one. Whether they do broadcast is left to the eager call."""
+
+
+@overload(_broadcast)
+def _broadcast_shapes(first, second):
+    if not (len(first) and len(second)):
+        return lambda first, second: first + second
+    return lambda first, second: (
+        _broadcast(first[:-1], second[:-1]) + (second[-1] if first[-1] == 1 else first[-1],)
+    )
+
+
+@overload(operator.matmul)
+def _times_transposed(x, q):
+    is_ours = isinstance(q, QuantizedType) and q.is_transposed
+    return (lambda x, q: qmatmul(x, q.T)) if is_ours else None
+
+
+@native_call
+def _eager_top_k(
+    a: NDArray[Any], k: int, axis: int, mode: int, sort: bool, values: Any, indices: Any
+) -> Plan | None:
+    name: Any = MODES[mode] if mode >= 0 else "another"
+    check_selection(a.shape, k, axis, name)
+    values[...], indices[...] = top_k(a, k, mode=name, sorted=sort)
+    has_plan = values.size and (a.dtype.kind in "iub" or a.dtype in FLOAT_DTYPES)
+    return CPU.top_k((a.dtype, a.shape, a.strides), k, name, sort) if has_plan else None
+
+
+@overload(top_k, prefer_literal=True)
+def _top_k(a, k, axis=-1, mode="largest", sorted=True):
+    _require("top_k", "a", a, types.Array, "an array")
+    _require("top_k", "k", k, types.Integer, "an integer")
+    _require("top_k", "axis", axis, types.Integer | int, "an integer")
+    _require("top_k", "mode", mode, types.StringLiteral | types.UnicodeType | str, "a string")
+    _require("top_k", "sorted", sorted, types.Boolean | bool, "True or False")
+    site = _site("top_k", a, isinstance(axis, types.NoneType))
+    known = getattr(mode, "literal_value", getattr(mode, "value", mode))
+    # Comparing strings takes seconds to compile, so a constant is looked up now.
+    constant = MODES.index(known) if known in MODES else -1
+    code = njit((lambda _: constant) if isinstance(known, str) else _mode_code)
+
+    def along_last(rows, k, axis, mode, sort):
+        """`axis` is -1, unless it is out of range."""
+        shape = rows.shape[:-1] + (min(max(np.int64(k), 0), rows.shape[-1]),)
+        values, indices = np.empty(shape, rows.dtype), np.empty(shape, np.int64)
+        key = (site, np.int64(k), axis, code(mode), np.int64(sort)) + rows.shape + rows.strides
+        addresses = _address(rows), _address(values), _address(indices)
+        _eager_top_k(key, addresses, (rows, k, axis, code(mode), sort, values, indices))
+        return values, indices
+
+    select = njit(along_last)
+    if isinstance(axis, types.NoneType):
+        return lambda a, k, axis=-1, mode="largest", sorted=True: select(
+            a.ravel(), k, -1, mode, sorted
+        )
+    if not a.ndim:
+        raise np.exceptions.AxisError("top_k: a has no axis")
+    if not isinstance(axis, types.Integer) or getattr(axis, "literal_value", None) == -1:
+        return lambda a, k, axis=-1, mode="largest", sorted=True: select(a, k, -1, mode, sorted)
+
+    def implementation(a, k, axis=-1, mode="largest", sorted=True):
+        is_valid = -a.ndim <= axis < a.ndim
+        rows = np.swapaxes(a, axis if is_valid else -1, -1)
+        values, indices = select(rows, k, -1 if is_valid else np.int64(axis), mode, sorted)
+        return np.swapaxes(values, axis, -1).copy(), np.swapaxes(indices, axis, -1).copy()
+
+    return implementation
+
+
+def _mode_code(mode: str) -> int:
+    for code, name in enumerate(MODES):
+        if mode == name:
+            return code
+    return -1

@@ -1,0 +1,175 @@
+"""The four functions within a user's `@njit` code: the bits and the errors of eager calls."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numba import njit
+from numpy.testing import assert_array_equal
+
+import numbamm as nmm
+from numbamm.cpu import callers
+from tests.device.test_cpu import reordered
+from tests.processes import run_python
+
+
+def same(compiled, *arguments):
+    """Thrice: the first calls are eager ones, and only the last is surely not."""
+    expected = compiled.py_func(*arguments)
+    for _ in range(3):
+        result = compiled(*arguments)
+        pairs = zip(*(r if isinstance(r, tuple) else [r] for r in (result, expected)), strict=True)
+        for got, wanted in pairs:
+            assert_array_equal(got, wanted, strict=True)
+
+
+def fails_alike(compiled, *arguments):
+    with pytest.raises((TypeError, ValueError, IndexError)) as eager:
+        compiled.py_func(*arguments)
+    for _ in range(2):
+        with pytest.raises(eager.type):
+            compiled(*arguments)
+
+
+@njit(nogil=True)
+def nearest(x, q, k):
+    return nmm.top_k(nmm.qmatmul(x, q), k)
+
+
+@njit
+def rows_of_expert(x, q, expert, start, stop):
+    part = q[expert][start:stop]
+    return x @ part.T, nmm.dequantize(part)
+
+
+@njit
+def product(a, b):
+    return nmm.matmul(a, b)
+
+
+def test_a_search_in_any_format_and_on_any_threads(rng, set_threads):
+    w, x = rng.standard_normal((900, 1024)), rng.standard_normal((3, 1024), np.float32)
+    q = nmm.quantize(w, "q8_0")
+    for threads, weights in (2, q), (1, reordered(q, rng)), (3, nmm.quantize(w, "q4_0")[5:]):
+        set_threads(threads)
+        same(nearest, x, weights, 7)
+    assert len(nearest.signatures) == 1
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda k: same(nearest, x, q, k), range(20)))
+
+
+def test_a_repeated_call_stays_out_of_python(rng, monkeypatch):
+    x, q = np.ones((1, 64), np.float32), nmm.quantize(rng.standard_normal((50, 64)), "q8_0")
+    same(nearest, x, q, 3)
+    other, expected = q[::-1], nmm.top_k(x @ q[::-1].T, 3)
+    monkeypatch.setattr(callers, "_IN_PYTHON", {})
+    assert_array_equal(nearest(x, other, 3), expected)
+
+
+def test_slices_of_more_shapes_than_a_table_holds(rng):
+    q = nmm.quantize(rng.standard_normal((3, 41, 64)), "q8_0")
+    x = rng.standard_normal(64, np.float32)
+    for _ in range(300):
+        same(rows_of_expert, x, q, int(rng.integers(-3, 3)), *rng.integers(-50, 50, 2).tolist())
+    fails_alike(rows_of_expert, x, q, 3, 0, 1)
+
+
+def test_errors_leave_later_calls_working():
+    x, q = np.ones((2, 64), np.float32), nmm.quantize(np.ones((8, 64)), "q8_0")
+    same(nearest, x, q, 8)
+    for arguments in (x[:, :32].copy(), q, 1), (x, q, 9), (x, q, -1), (x, x, 1):
+        fails_alike(nearest, *arguments)
+    same(nearest, x, q, 8)
+    assert not callers._state[1:, 0].any()
+
+
+@pytest.mark.slow
+def test_the_options_of_qmatmul(rng):
+    @njit
+    def layer(x, q, out, bias, scale, exact):
+        return nmm.qmatmul(x, q, out, bias=bias, scale=scale, exact=exact).copy()
+
+    @njit
+    def in_place(x, q):
+        x = x.copy()
+        return nmm.matmul(x, q.T, x)
+
+    q, bias = nmm.quantize(rng.standard_normal((64, 64)), "q8_0"), rng.standard_normal(64)
+    x, out = rng.standard_normal((64, 5), np.float32).T, np.empty((5, 128), np.float32)
+    for scale, exact, room in (0.5, False, out[:, ::2]), (2.0, True, out.reshape(10, 64)[:5]):
+        same(layer, x, q, room, bias, scale, exact)
+    fails_alike(layer, x, q, out[:, ::2], bias[1:], 0.5, False)
+    fails_alike(layer, x, q, out[1:, ::2], bias, 0.5, False)
+    same(in_place, x, q)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((5, 9), (9, 4)), ((9,), (9,)), ((2, 1, 5, 9), (3, 9, 4)), ((3, 5, 9), (9,))]
+)
+def test_matmul(rng, a, b):
+    a, b = (rng.standard_normal(shape, np.float32) for shape in (a, b))
+    same(product, a, b)
+    same(product, a[..., :0].copy(), b[:0] if b.ndim == 1 else b[..., :0, :].copy())
+    fails_alike(product, a[..., 1:].copy(), b)
+
+
+@pytest.mark.slow
+def test_the_options_of_matmul_and_top_k(rng):
+    @njit
+    def wide(a):
+        return nmm.matmul(a, a.T, dtype=np.int32), nmm.top_k(a, 4, axis=None, mode="magnitude")[1]
+
+    @njit
+    def select(a, axis, mode):
+        return nmm.top_k(a, 2, axis=axis, mode=mode, sorted=False)
+
+    a = rng.integers(-128, 128, (6, 70), np.int8)
+    same(wide, a)
+    for axis, mode in (0, "smallest"), (1, "largest"):
+        same(select, a, axis, mode)
+    fails_alike(select, a, 2, "largest")
+    fails_alike(select, a, 0, "best")
+
+
+def test_an_array_comes_back_and_is_then_let_go(rng):
+    q = nmm.quantize(rng.standard_normal((40, 64)), "q8_0")
+    expected, storage = nmm.dequantize(q)[20:], weakref.ref(q._storage)
+    same(nearest, np.ones((1, 64), np.float32), q, 1)
+    part = njit(lambda q: q[3:])(q[17:])
+    del q
+    gc.collect()
+    assert_array_equal(nmm.dequantize(part), expected)
+    del part
+    gc.collect()
+    assert storage() is None
+
+
+@pytest.mark.slow
+def test_prange_and_a_cached_function_in_a_new_process(tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import numba, numpy as np, numbamm as nmm\n"
+        "@numba.njit(parallel=True, cache=True)\n"
+        "def best(x, q):\n"
+        "    found = np.empty((len(x), 3), np.int64)\n"
+        "    for i in numba.prange(len(x)):\n"
+        "        found[i] = nmm.top_k(nmm.qmatmul(x[i], q), 3)[1]\n"
+        "    return found\n"
+    )
+    code = f"""
+        import sys, numpy as np, numbamm as nmm
+        sys.path.insert(0, {str(tmp_path)!r})
+        from user import best
+        x = np.random.default_rng(0).standard_normal((200, 1024), np.float32)
+        q = nmm.quantize(np.tile(x, (9, 1)), "q8_0")
+        print((best(x, q) == nmm.top_k(x @ q.T, 3)[1]).all(), len(best.stats.cache_hits))
+        try:
+            best(x[:, :64].copy(), q)
+        except Exception as error:
+            print(type(error).__name__)
+    """
+    assert [run_python(code).split() for _ in range(2)] == [
+        ["True", "0", "ValueError"],
+        ["True", "1", "ValueError"],
+    ]
