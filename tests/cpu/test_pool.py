@@ -188,3 +188,32 @@ def test_bad_thread_counts_change_nothing(count, error, set_threads):
     with pytest.raises(error, match="set_num_threads"):
         set_threads(count)
     assert nmm.get_num_threads() == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "place", ["_find_and_load", "load_additional_registries", "lower_inst", "start"]
+)
+def test_ctrl_c_in_the_first_call_leaves_the_next_one_working(place, tmp_path):
+    code = f"""
+        import signal, sys, threading
+        import numpy as np, numbamm as nmm
+
+        def interrupt(frame, event, _):
+            if event == "return" and frame.f_code.co_name == {place!r}:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        x = np.full((64, 1024), 20, np.float32)
+        nmm.set_num_threads(3)
+        sys.setprofile(interrupt)
+        try:
+            nmm.nn.swiglu(x)
+        except KeyboardInterrupt:
+            print("interrupted")
+        print((nmm.nn.swiglu(x) == 400).all(), threading.active_count())
+        nmm.set_num_threads(1)
+        print(threading.active_count())
+    """
+    assert run_python(code, NUMBAMM_CACHE_DIR=tmp_path).split() == ["interrupted", "True", "3", "1"]

@@ -114,3 +114,10 @@ def test_a_tensor_without_memory_is_refused():
 
     with pytest.raises(TypeError, match=r"call: x .* meta"):
         as_array("call", "x", Meta(None))
+
+
+def test_equal_dtypes_keep_their_own_scalar_types():
+    for a, b in "ll", "qq", "lq", "ql", "LL", "QQ", "ll":
+        x, y = np.ones(3, a), np.ones(3, b)
+        assert type(nmm.matmul(x, y)) is type(x @ y)
+        assert type(nmm.matmul(x, y, dtype=b)) is np.dtype(b).type

@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 
 import numpy as np
@@ -166,3 +167,12 @@ def test_dequantize_refuses(experts, dtype):
         nmm.dequantize(experts[0], dtype)
     with pytest.raises(TypeError, match="dequantize"):
         nmm.dequantize(experts[1])
+
+
+def test_comparing_is_refused_like_the_other_operators():
+    q = nmm.quantize(np.ones((2, 32)), "q4_0")
+    for left, right in (q, pickle.loads(pickle.dumps(q))), (q, 1), (np.ones(32), q), (q.T, q.T):
+        for compare in operator.eq, operator.ne:
+            with pytest.raises(TypeError):
+                compare(left, right)
+    assert {q: 1}[q] == 1

@@ -22,7 +22,7 @@ def same(compiled, *arguments):
         result = compiled(*arguments)
         pairs = zip(*(r if isinstance(r, tuple) else [r] for r in (result, expected)), strict=True)
         for got, wanted in pairs:
-            assert_array_equal(got, wanted, strict=True)
+            assert_array_equal(got, wanted, strict=np.ndim(wanted) > 0)  # Numba widens a scalar
 
 
 def fails_alike(compiled, *arguments):

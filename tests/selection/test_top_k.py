@@ -228,16 +228,29 @@ def test_past_two_to_the_31_elements():
     assert (values.tolist(), indices.tolist()) == ([3, 2, 1, 0], [2**31, size - 1, 5, 0])
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.clongdouble])
+def test_complex_numbers_go_in_numpys_order(rng, dtype):
+    parts = rng.choice([-1.0, 0.0, 2.0, np.inf, np.nan], (2, 3, 60))
+    a = np.empty((3, 60), dtype)
+    a.real, a.imag = parts
+    for mode, keys in ("smallest", a), ("largest", -a), ("magnitude", -abs(a)):
+        values, indices = nmm.top_k(a, 50, mode=mode)
+        assert np.array_equal(indices, np.argsort(keys, kind="stable")[:, :50])
+        assert np.array_equal(values, np.take_along_axis(a, indices, 1), equal_nan=True)
+    assert nmm.top_k(dtype([1 + 9j, 2 - 1j, 2]), 2)[1].tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("step", [1, 2])
 def test_scratch_does_not_grow_with_the_input(step, set_threads, rng):
     set_threads(2)
     a, peaks = rng.standard_normal(4_000_000, np.float32), []
-    for size in 400_000, 400_000, 4_000_000:
+    for size in 400_000, 4_000_000:
+        nmm.top_k(a[:size:step], 1000)
         tracemalloc.start()
         nmm.top_k(a[:size:step], 1000)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.1 * peaks[1] < 300_000
+    assert peaks[1] < 1.1 * peaks[0] < 300_000
 
 
 @pytest.mark.parametrize(
@@ -254,7 +267,6 @@ def test_scratch_does_not_grow_with_the_input(step, set_threads, rng):
         ([1.0], 1, {"mode": "biggest"}, ValueError, "'biggest'"),
         ([1.0], 1, {"mode": None}, TypeError, "mode"),
         ([1.0], 1, {"sorted": "no"}, TypeError, "sorted"),
-        ([1j], 1, {}, TypeError, "complex128"),
         (["a"], 1, {}, TypeError, "real numbers"),
         ([None], 1, {}, TypeError, "real numbers"),
         (np.array([1], "m8[s]"), 1, {}, TypeError, "real numbers"),

@@ -47,9 +47,9 @@ class _Model(models.StructModel):
         super().__init__(manager, kind, [*zip(_FIELDS, kind.fields, strict=True)])
 
 
-_FIELDS = "_header", "_first_row", "_shape"  # rows count from the header's first panel
+_FIELDS = "header", "first_row", "shape"  # rows count from the header's first panel
 for _field in _FIELDS:
-    make_attribute_wrapper(QuantizedType, _field, _field)
+    make_attribute_wrapper(QuantizedType, _field, f"_{_field}")
 
 
 class _Owner(np.ndarray[Any, Any]):
