@@ -1,6 +1,6 @@
 """What the CPU alone has or does: threads, instruction sets, encoders, packets, `@njit` calls."""
 
-from ..cpu.callers import native_call
+from ..cpu.callers import native_call, raise_errors_from_prange
 from ..cpu.dense import is_supported as has_dense_kernel
 from ..cpu.pool import MAX_THREADS, set_thread_count, thread_count
 from ..cpu.quantize.encode import encode_panels, encoder_for
@@ -21,6 +21,7 @@ __all__ = [
     "has_dense_kernel",
     "isa",
     "native_call",
+    "raise_errors_from_prange",
     "read_bits",
     "select_segments",
     "set_thread_count",

@@ -115,7 +115,8 @@ def attention(
 ) -> NDArray[Any]:
     """Causal attention: each token sees itself and those before it.
 
-    A token's result has the same bits at any thread count, however tokens are cut into calls.
+    On the CPU, a token's result has the same bits at any thread count, however tokens are cut
+    into calls.
 
     Parameters
     ----------

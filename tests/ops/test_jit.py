@@ -103,6 +103,7 @@ def test_the_options_of_qmatmul(rng):
     fails_alike(layer, x, q, out[:, ::2], bias[1:], 0.5, False)
     fails_alike(layer, x, q, out[1:, ::2], bias, 0.5, False)
     same(in_place, x, q)
+    same(njit(lambda g, q: g @ q[3:]), x[:, 3:], q)
 
 
 @pytest.mark.parametrize(
@@ -151,10 +152,10 @@ def test_prange_and_a_cached_function_in_a_new_process(tmp_path):
     (tmp_path / "user.py").write_text(
         "import numba, numpy as np, numbamm as nmm\n"
         "@numba.njit(parallel=True, cache=True)\n"
-        "def best(x, q):\n"
+        "def best(x, q, bad):\n"
         "    found = np.empty((len(x), 3), np.int64)\n"
         "    for i in numba.prange(len(x)):\n"
-        "        found[i] = nmm.top_k(nmm.qmatmul(x[i], q), 3)[1]\n"
+        "        found[i] = nmm.top_k(nmm.qmatmul(x[i, int(i == bad) :], q), 3)[1]\n"
         "    return found\n"
     )
     code = f"""
@@ -163,13 +164,14 @@ def test_prange_and_a_cached_function_in_a_new_process(tmp_path):
         from user import best
         x = np.random.default_rng(0).standard_normal((200, 1024), np.float32)
         q = nmm.quantize(np.tile(x, (9, 1)), "q8_0")
-        print((best(x, q) == nmm.top_k(x @ q.T, 3)[1]).all(), len(best.stats.cache_hits))
-        try:
-            best(x[:, :64].copy(), q)
-        except Exception as error:
-            print(type(error).__name__)
+        print((best(x, q, -1) == nmm.top_k(x @ q.T, 3)[1]).all(), len(best.stats.cache_hits))
+        for row in 0, 199, -1:  # on the calling thread, on another, and nowhere
+            try:
+                best(x, q, row)
+            except ValueError as error:
+                print("(..., 1024)" in str(error))
     """
     assert [run_python(code).split() for _ in range(2)] == [
-        ["True", "0", "ValueError"],
-        ["True", "1", "ValueError"],
+        ["True", "0", "True", "True"],
+        ["True", "1", "True", "True"],
     ]

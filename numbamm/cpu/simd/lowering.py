@@ -12,14 +12,22 @@ from types import CellType, FunctionType
 from typing import Any
 
 from numba import types
-from numba.core import codegen, compiler, registry
+from numba.core import codegen, compiler, ir, registry, rewrites
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, is_jitted
 from numba.np.numpy_support import as_dtype
 
 from ..._integers import ceildiv, round_up
 
-__all__ = ["JIT_OPTIONS", "as_dtype", "global_compiler_lock", "intrinsic_like", "lower"]
+__all__ = [
+    "JIT_OPTIONS",
+    "as_dtype",
+    "bracket_parallel_functions",
+    "clear_python_error",
+    "global_compiler_lock",
+    "intrinsic_like",
+    "lower",
+]
 
 # Kernels are saved as bare machine code, so they must neither allocate nor raise.
 JIT_OPTIONS = {
@@ -102,3 +110,47 @@ def intrinsic_like(body: Callable[..., Any], typer: Callable[..., Any]) -> Calla
     typer.__name__ = body.__name__
     compiled: Callable[..., Any] = intrinsic(typer)
     return compiled
+
+
+def bracket_parallel_functions(applies: Callable[..., bool], enter: Any, leave: Any) -> None:
+    """Have each `parallel=True` function end with `leave(enter())`, if `applies(function, types)`.
+
+    `enter` is called as the function starts. It and `leave` are `@njit` functions.
+    """
+
+    def call(scope: Any, place: Any, function: Any, *arguments: Any) -> list[Any]:
+        callee, result = (scope.redefine("$bracket", place) for _ in range(2))
+        return [
+            ir.Assign(ir.Global(function.__name__, function, place), callee, place),
+            ir.Assign(ir.Expr.call(callee, list(arguments), (), place), result, place),
+        ]
+
+    @rewrites.register_rewrite("before-inference")
+    class Bracket(rewrites.Rewrite):
+        def __init__(self, state: Any) -> None:
+            is_parallel = "flags" in state and state.flags.auto_parallel.enabled  # closures lack them
+            self._is_due = is_parallel and applies(state.func_id.func, state.args)
+
+        def match(self, function: Any, block: Any, *_: Any) -> bool:
+            self._blocks, self._block = function.blocks, block
+            return bool(self._is_due)
+
+        def apply(self) -> Any:
+            self._is_due, first = False, self._blocks[min(self._blocks)]
+            first.body[:0] = entering = call(first.scope, first.loc, enter)
+            for block in self._blocks.values():
+                if isinstance(block.terminator, ir.Return):
+                    block.body[-1:-1] = call(block.scope, block.loc, leave, entering[-1].target)
+            return self._block
+
+
+@intrinsic
+def clear_python_error(_context: Any) -> tuple[Any, Callable[..., Any]]:
+    def emit(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        python = context.get_python_api(builder)
+        held = python.gil_ensure()
+        python.err_clear()
+        python.gil_release(held)
+        return context.get_dummy_value()
+
+    return types.none(), emit

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from ...formats.panels import PANEL_ROWS
 from ..array import QuantizedArray, Transposed
+from .overloads import annotated
 
 # The header's words. Arrays of one kind share their plans.
 KIND, PANELS, PANEL_BYTES, ORDER = range(4)
@@ -152,27 +153,32 @@ _array, _transposed = _constructor(False), _constructor(True)
 
 
 @overload_attribute(QuantizedType, "T")
+@annotated
 def _transpose(q: QuantizedType) -> Any:
     construct = _array if q.is_transposed else _transposed
     return lambda q: construct(q._header, q._first_row, q._shape)
 
 
 @overload_attribute(QuantizedType, "shape")
+@annotated
 def _shape(q: QuantizedType) -> Any:
     return (lambda q: q._shape[::-1]) if q.is_transposed else (lambda q: q._shape)
 
 
 @overload_attribute(QuantizedType, "ndim")
+@annotated
 def _ndim(q: QuantizedType) -> Any:
     return lambda q: len(q._shape)
 
 
 @overload(len)
+@annotated
 def _length(q: Any) -> Any:
     return (lambda q: q._shape[0]) if is_array(q) else None
 
 
 @overload(operator.getitem)
+@annotated
 def _index(q: Any, key: Any) -> Any:
     """An integer, or a run of neighbouring rows, along the first axis. Neither copies."""
     if not is_array(q) or q.ndim < 2:

@@ -3,17 +3,19 @@
 The first call of each shape is that eager call, so the checks and their errors are the same.
 """
 
+import contextlib
 import operator
+import sys
 import zlib
 from typing import Any
 
 import numpy as np
 from numba import njit, types
-from numba.extending import overload
+from numba.extending import is_jitted, overload
 from numpy.typing import NDArray
 
 from ...device.choice import CPU
-from ...device.host import as_dtype, native_call, thread_count
+from ...device.host import as_dtype, native_call, raise_errors_from_prange, thread_count
 from ...device.protocol import Plan
 from ..arguments import FLOAT_DTYPES
 from ..array import dequantize
@@ -22,10 +24,9 @@ from ..matmul_rules import product_dtype
 from ..qmatmul import qmatmul
 from ..top_k import MODES, check_selection, top_k
 from .array import QuantizedType, is_array, locate
+from .overloads import annotated
 
-# Numba joins tuples only with `+`, and an overload's parameters are types and then values.
-# ruff: noqa: ANN001, ANN202, RUF005
-# mypy: allow-untyped-defs
+# ruff: noqa: RUF005  (Numba joins tuples only with `+`)
 
 
 def _site(*facts: Any) -> int:
@@ -74,19 +75,27 @@ def _bounds(array: Any) -> tuple[int, int]:
     return low, high + array.itemsize
 
 
+def _is_plain(x: NDArray[Any], out: NDArray[Any]) -> bool:
+    """Whether one plan does all of a product."""
+    return bool(x.size and out.size and out.flags.c_contiguous) and not np.may_share_memory(x, out)
+
+
 @native_call
 def _eager_qmatmul(
     x: NDArray[Any], q: Any, out: NDArray[Any], bias: Any, scale: Any, exact: bool
 ) -> Plan | None:
     qmatmul(x, q, out, bias=bias, scale=scale, exact=exact)
-    if not (x.size and out.size and out.flags.c_contiguous) or np.may_share_memory(x, out):
+    if not _is_plain(x, out):
         return None
     options = {"scale": 1.0 if scale is None else float(scale), "exact": exact}
     return CPU.linear(q._matrix, out.size // len(q), x.dtype, has_bias=bias is not None, **options)  # type: ignore[arg-type]
 
 
 @overload(qmatmul)
-def _qmatmul(x, q, out=None, bias=None, scale=None, exact=False):
+@annotated
+def _qmatmul(
+    x: Any, q: Any, out: Any = None, bias: Any = None, scale: Any = None, exact: Any = False
+) -> Any:
     _require_quantized("qmatmul", q)
     for name, kind in ("x", x), ("out", out), ("bias", bias):
         _require("qmatmul", name, kind, types.Array, "an array")
@@ -98,7 +107,9 @@ def _qmatmul(x, q, out=None, bias=None, scale=None, exact=False):
         raise TypeError(f"qmatmul: bias must hold real numbers, got {bias.dtype}")
     site = _site("qmatmul", x, q, out, bias)
 
-    def implementation(x, q, out=None, bias=None, scale=None, exact=False):
+    def implementation(
+        x: Any, q: Any, out: Any = None, bias: Any = None, scale: Any = None, exact: Any = False
+    ) -> Any:
         rows, (kind, weights) = np.ascontiguousarray(x), locate(q)
         result = np.empty(x.shape[:-1] + q.shape[:1], x.dtype) if out is None else out
         offsets = None if bias is None else bias.astype(np.float64)
@@ -119,11 +130,12 @@ def _eager_dequantize(q: Any, out: NDArray[Any]) -> Plan | None:
 
 
 @overload(dequantize)
-def _dequantize(q, dtype=np.float32):
+@annotated
+def _dequantize(q: Any, dtype: Any = np.float32) -> Any:
     _require_quantized("dequantize", q)
     site = _site("dequantize", q, dtype)
 
-    def implementation(q, dtype=np.float32):
+    def implementation(q: Any, dtype: Any = np.float32) -> Any:
         out, (kind, weights) = np.empty(q.shape, dtype), locate(q)
         _eager_dequantize((site,) + kind + q.shape, weights + (_address(out),), (q, out))
         return out
@@ -145,10 +157,13 @@ def _eager_matmul(
 
 
 @overload(matmul)
-def _matmul(a, b, out=None, dtype=None, scale=None):
+@annotated
+def _matmul(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None) -> Any:
     _require("matmul", "dtype", dtype, types.DTypeSpec, "a NumPy dtype")
     if isinstance(b, QuantizedType) and b.is_transposed and not _is_given(dtype):
         return lambda a, b, out=None, dtype=None, scale=None: qmatmul(a, b.T, out, scale=scale)
+    if is_array(b) and not _is_given(dtype):
+        return _backward(a, b, out)
     for name, kind in ("a", a), ("b", b), ("out", out):
         _require("matmul", name, kind, types.Array, "an array")
     _require("matmul", "scale", scale, types.Float | types.Integer, "a real number")
@@ -158,7 +173,7 @@ def _matmul(a, b, out=None, dtype=None, scale=None):
     result_dtype = product_dtype(as_dtype(a.dtype), as_dtype(b.dtype), asked)
     site, name = _site("matmul", a, b, out, dtype, scale), "" if asked is None else asked.name
 
-    def into(a, b, out, scale):
+    def into(a: Any, b: Any, out: Any, scale: Any) -> Any:
         layouts = a.shape + a.strides + b.shape + b.strides + out.shape + out.strides
         key = (site, _bits(scale), _overlap(out, a) | _overlap(out, b)) + layouts
         _eager_matmul(key, (_address(a), _address(b), _address(out)), (a, b, out, name, scale))
@@ -172,9 +187,36 @@ def _matmul(a, b, out=None, dtype=None, scale=None):
             a, b, np.empty((), result_dtype), scale
         )[()]
 
-    def implementation(a, b, out=None, dtype=None, scale=None):
+    def implementation(
+        a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None
+    ) -> Any:
         shape = _broadcast(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + b.shape[1:][-1:]
         return fill(a, b, np.empty(shape, result_dtype), scale)
+
+    return implementation
+
+
+@native_call
+def _eager_backward(g: NDArray[Any], q: Any, out: NDArray[Any], scale: Any) -> Plan | None:
+    matmul(g, q, out, scale=scale)
+    factor = 1.0 if scale is None else float(scale)
+    return CPU.backward(q._matrix, g.size // len(q), g.dtype, factor) if _is_plain(g, out) else None
+
+
+def _backward(g: Any, q: Any, out: Any) -> Any:
+    for name, kind in ("a", g), ("out", out):
+        _require("matmul", name, kind, types.Array, "an array")
+    site = _site("backward", g, q, out)
+
+    def implementation(
+        a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None
+    ) -> Any:
+        rows, (kind, weights) = np.ascontiguousarray(a), locate(b)
+        result = np.empty(a.shape[:-1] + b.shape[-1:], a.dtype) if out is None else out
+        options = _bits(scale), _overlap(rows, result)
+        key = (site,) + kind + b.shape + a.shape + result.shape + result.strides + options
+        _eager_backward(key, weights + (_address(rows), _address(result)), (rows, b, result, scale))
+        return result
 
     return implementation
 
@@ -184,7 +226,8 @@ def _broadcast(first: Any, second: Any) -> Any:
 
 
 @overload(_broadcast)
-def _broadcast_shapes(first, second):
+@annotated
+def _broadcast_shapes(first: Any, second: Any) -> Any:
     if not (len(first) and len(second)):
         return lambda first, second: first + second
     return lambda first, second: (
@@ -193,9 +236,9 @@ def _broadcast_shapes(first, second):
 
 
 @overload(operator.matmul)
-def _times_transposed(x, q):
-    is_ours = isinstance(q, QuantizedType) and q.is_transposed
-    return (lambda x, q: qmatmul(x, q.T)) if is_ours else None
+@annotated
+def _times_quantized(x: Any, q: Any) -> Any:
+    return (lambda x, q: matmul(x, q)) if isinstance(q, QuantizedType) else None
 
 
 @native_call
@@ -210,7 +253,8 @@ def _eager_top_k(
 
 
 @overload(top_k, prefer_literal=True)
-def _top_k(a, k, axis=-1, mode="largest", sorted=True):
+@annotated
+def _top_k(a: Any, k: Any, axis: Any = -1, mode: Any = "largest", sorted: Any = True) -> Any:
     _require("top_k", "a", a, types.Array, "an array")
     _require("top_k", "k", k, types.Integer, "an integer")
     _require("top_k", "axis", axis, types.Integer | int, "an integer")
@@ -222,7 +266,7 @@ def _top_k(a, k, axis=-1, mode="largest", sorted=True):
     constant = MODES.index(known) if known in MODES else -1
     code = njit((lambda _: constant) if isinstance(known, str) else _mode_code)
 
-    def along_last(rows, k, axis, mode, sort):
+    def along_last(rows: Any, k: Any, axis: Any, mode: Any, sort: Any) -> Any:
         """`axis` is -1, unless it is out of range."""
         shape = rows.shape[:-1] + (min(max(np.int64(k), 0), rows.shape[-1]),)
         values, indices = np.empty(shape, rows.dtype), np.empty(shape, np.int64)
@@ -241,7 +285,9 @@ def _top_k(a, k, axis=-1, mode="largest", sorted=True):
     if not isinstance(axis, types.Integer) or getattr(axis, "literal_value", None) == -1:
         return lambda a, k, axis=-1, mode="largest", sorted=True: select(a, k, -1, mode, sorted)
 
-    def implementation(a, k, axis=-1, mode="largest", sorted=True):
+    def implementation(
+        a: Any, k: Any, axis: Any = -1, mode: Any = "largest", sorted: Any = True
+    ) -> Any:
         is_valid = -a.ndim <= axis < a.ndim
         rows = np.swapaxes(a, axis if is_valid else -1, -1)
         values, indices = select(rows, k, -1 if is_valid else np.int64(axis), mode, sorted)
@@ -255,3 +301,22 @@ def _mode_code(mode: str) -> int:
         if mode == name:
             return code
     return -1
+
+
+def _may_call_ours(function: Any, seen: frozenset[Any] = frozenset()) -> bool:
+    """Whether a function, or an `@njit` function that it calls, names numbamm or its functions."""
+    ours = sys.modules["numbamm"], qmatmul, matmul, top_k, dequantize
+    values = [*map(function.__globals__.get, function.__code__.co_names)]
+    with contextlib.suppress(ValueError):  # a variable that has no value yet
+        values += (cell.cell_contents for cell in function.__closure__ or ())
+    callees = {value.py_func for value in values if is_jitted(value)} - seen
+    return any(value is known for value in values for known in ours) or any(
+        _may_call_ours(callee, seen | callees) for callee in callees
+    )
+
+
+raise_errors_from_prange(
+    lambda function, kinds: (
+        any(isinstance(kind, QuantizedType) for kind in kinds) or _may_call_ours(function)
+    )
+)
