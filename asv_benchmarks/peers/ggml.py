@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import itertools
 import platform
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -106,11 +107,22 @@ def _convert(
     function(_P(source.ctypes.data), _P(out.ctypes.data), c_int64(count))
 
 
+def layouts() -> list[int]:
+    """ggml's kinds of buffer: the plain one, then AMX's where there is AMX, and the interleaved."""
+    ggml = _library()
+    backend = ggml.ggml_backend_cpu_init()
+    device = ggml.ggml_backend_get_device(backend)
+    ggml.ggml_backend_free(backend)
+    registry = ggml.ggml_backend_dev_backend_reg(device)
+    lister = ggml.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
+    extras = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(lister)(device)
+    return [ggml.ggml_backend_cpu_buffer_type(), *itertools.takewhile(bool, extras)]
+
+
 class Matmul:
     """`x @ w.T` for several copies of the weights, as one graph.
 
-    With `repack`, the weights take ggml's interleaved layout, as llama.cpp's do. That is a
-    LookupError where ggml has none for the type.
+    The weights take one of `layouts()`. That is a LookupError where ggml has no kernel for it.
     """
 
     def __init__(
@@ -119,7 +131,7 @@ class Matmul:
         ggml_type: int,
         x: NDArray[np.float32],
         threads: int,
-        repack: bool,
+        layout: int,
     ) -> None:
         ggml = _library()
         self._backend = ggml.ggml_backend_cpu_init()
@@ -131,8 +143,7 @@ class Matmul:
         ]
         tensors = [ggml.ggml_new_tensor_2d(held, ggml_type, columns, width) for _ in weights]
         plain = ggml.ggml_backend_cpu_buffer_type()
-        kind = self._repacked_buffer_type() if repack else plain
-        self._buffers = [ggml.ggml_backend_alloc_ctx_tensors_from_buft(held, kind)]
+        self._buffers = [ggml.ggml_backend_alloc_ctx_tensors_from_buft(held, layout)]
         source = ggml.ggml_new_tensor_2d(work, 0, columns, rows)
         self._results = [ggml.ggml_mul_mat(work, tensor, source) for tensor in tensors]
         self._buffers.append(ggml.ggml_backend_alloc_ctx_tensors_from_buft(work, plain))
@@ -160,12 +171,3 @@ class Matmul:
         for context in self._contexts:
             ggml.ggml_free(context)
         ggml.ggml_backend_free(self._backend)
-
-    def _repacked_buffer_type(self) -> int:
-        ggml = _library()
-        device = ggml.ggml_backend_get_device(self._backend)
-        registry = ggml.ggml_backend_dev_backend_reg(device)
-        extra = ggml.ggml_backend_reg_get_proc_address(
-            registry, b"ggml_backend_dev_get_extra_bufts"
-        )
-        return int(ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(extra)(device)[0])

@@ -1,4 +1,4 @@
-"""qmatmul beside the faster of ggml's two layouts, and beside ONNX Runtime."""
+"""qmatmul beside the fastest of ggml's layouts, and beside ONNX Runtime."""
 
 import contextlib
 import functools
@@ -43,10 +43,10 @@ def compare(
         x, copies = rng.standard_normal((rows, columns), np.float32), len(weights)
         ours, peers = nmm.qmatmul(x, q), dict[str, Any]()
         with contextlib.ExitStack() as stack:
-            for label, repack in ("ggml", False), ("interleaved", True):
+            for number, ggml_layout in enumerate(ggml.layouts()):
                 with contextlib.suppress(LookupError):
-                    peer = ggml.Matmul([blocks] * copies, kind, x, threads, repack)
-                    peers[label] = stack.enter_context(contextlib.closing(peer))
+                    peer = ggml.Matmul([blocks] * copies, kind, x, threads, ggml_layout)
+                    peers[f"ggml {number}"] = stack.enter_context(contextlib.closing(peer))
             if all_peers and (bits := onnx_runtime.BITS.get(name)):
                 peers["onnx"] = onnx_runtime.Matmul(blocks, copies, bits, x, threads)
             products = {"ours": functools.partial(multiply_each, x, weights)}
@@ -57,7 +57,7 @@ def compare(
             for label, peer in peers.items():
                 if not np.linalg.norm(peer.result() - ours) < 0.03 * np.linalg.norm(ours):
                     raise RuntimeError(f"numbamm and {label} disagree on {name}")
-        times["ggml"] = min(times["ggml"], times.pop("interleaved", np.inf))
+        times["ggml"] = min(times.pop(label) for label in peers if label != "onnx")
         yield {label: seconds / copies for label, seconds in times.items()}
 
 
