@@ -13,9 +13,10 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# NEON under QEMU, which is ten times slower than the host.
+# NEON, without i8mm and with it, under QEMU, which is ten times slower than the host.
 test-arm:
 	NUMBAMM_TEST_EXPECTED_ISA=neon tools/arm-python -m pytest -q $(or $(ARGS),tests/cpu/test_short_form.py)
+	NUMBAMM_TEST_EXPECTED_ISA=neon-i8mm QEMU_CPU=max,sve=off tools/arm-python -m pytest -q $(or $(ARGS),tests/cpu/test_short_form.py -k product)
 
 # Windows' Python under wine: files, the command line, threads, the cache and each kind of kernel.
 WINDOWS_TESTS = tests/io tests/formats/test_storage.py tests/cli/test_inspect.py \
@@ -41,6 +42,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/lint-imports
 
 # The first run compiles ggml, which takes several minutes.
+$(VENV)/installed-ggml: export CXXFLAGS += -include $(CURDIR)/asv_benchmarks/peers/gcc12_amx.h
 peers: $(VENV)/installed-bench $(VENV)/installed-ggml
 	$(BIN)/python -m asv_benchmarks.peers $(or $(ARGS),qmatmul)
 

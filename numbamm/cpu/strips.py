@@ -23,6 +23,7 @@ class Strip:
     def __init__(self, layout: Layout, block: Pointer, index: Value | int) -> None:
         self.layout, self._block, self._first_row = layout, block, index * LANES
         self._known: dict[tuple[Reader, int], Any] = {}
+        self._entries: dict[tuple[str, int], list[Value]] = {}
         self._staged: dict[tuple[str, int], Pointer] = {}
 
     def field(self, name: str, index: int = 0) -> Pointer:
@@ -43,6 +44,11 @@ class Strip:
         self, table: NDArray[np.uint32], field: str, index: int, high: Reader | None
     ) -> Value:
         word, byte = divmod(index, 4)
+        if isa.permutes_bytes:
+            if (field, word) not in self._entries:
+                high_bytes = high(self, word) if high else None
+                self._entries[field, word] = isa.look_up(table, self.word(field, word), high_bytes)
+            return self._entries[field, word][byte]
         places = range(byte, 4 * LANES, 4)
         if high is None:
             return isa.gather(table, self.field(field, word).cast(np.uint8), places)

@@ -1,8 +1,13 @@
 """The processor that kernels are compiled for: the host, unless Numba's settings name another."""
 
+import ctypes
+import sys
+
 import llvmlite.binding as llvm
 from numba import config
 from numpy._core._multiarray_umath import __cpu_features__ as _NUMPY_FOUND
+
+_AT_HWCAP2, _HWCAP2_I8MM = 26, 1 << 13
 
 
 def _host_features() -> str:
@@ -12,8 +17,10 @@ def _host_features() -> str:
         found = {}
     for name in found:
         found[name] &= bool(config.ENABLE_AVX) or not name.startswith("avx")
-    # LLVM doesn't ask Linux for Arm's dot product, and asks macOS nothing.
+    # LLVM doesn't ask Linux for Arm's integer products, and asks macOS nothing.
     more = ["+dotprod"] if _NUMPY_FOUND.get("ASIMDDP") else []
+    if more and sys.platform == "linux" and ctypes.CDLL(None).getauxval(_AT_HWCAP2) & _HWCAP2_I8MM:
+        more.append("+i8mm")
     return ",".join([*(f"{'-+'[has]}{name}" for name, has in sorted(found.items())), *more])
 
 

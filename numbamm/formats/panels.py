@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._integers import ceildiv
 from .blocks import Word, deal
 from .layout import Layout
 
@@ -44,7 +45,7 @@ def aligned_bytes(count: int) -> NDArray[np.uint8]:
 
 def empty_panels(layout: Layout, rows: int, blocks: int) -> NDArray[np.void]:
     """Room for `rows` rows, as records of shape (panels, blocks)."""
-    record, count = _panel_record(layout), -(-rows // PANEL_ROWS)
+    record, count = _panel_record(layout), ceildiv(rows, PANEL_ROWS)
     return aligned_bytes(count * blocks * record.itemsize).view(record).reshape(count, blocks)
 
 

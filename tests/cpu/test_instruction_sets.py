@@ -17,6 +17,7 @@ from tests.processes import run_python
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="x86 only")
 X86 = "+avx2,+fma,+f16c"
 AVX512 = f"{X86},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+AMX = f"{AVX512},+avx512vbmi,+amx-tile,+amx-int8,+amx-bf16"
 
 
 def run_short_form(chosen, expected, **environment):
@@ -27,18 +28,22 @@ def run_short_form(chosen, expected, **environment):
 
 @on_x86
 def test_a_generic_processor():
-    chosen = "product and (q4_0 or q6_k or nvfp4) or floats and q4_k or i1 or selection and f8"
+    chosen = (
+        "product and (q4_0 or q6_k or nvfp4) or fp8 or floats and q4_k or i1 or selection and f8"
+    )
     run_short_form(chosen, "portable", NUMBA_CPU_NAME="generic", NUMBAMM_ISA=None)
 
 
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        ("avx512-emulated", "product and (q8_0 or q4_k) or floats and q4_k or f4"),
+        ("amx-emulated", "product and (q8_0 or q4_k or q6_k)"),
+        ("avx512-zen-emulated", "product and q4_0 or fp8 or floats and q4_k or f4"),
         ("avx-vnni-emulated", "q8_0"),
     ],
-    ids=["avx512", "avx-vnni"],
+    ids=["amx", "avx512", "avx-vnni"],
 )
+@pytest.mark.slow
 def test_tile_shapes(name, chosen):
     run_short_form(chosen, name, NUMBAMM_ISA=name)
 
@@ -48,14 +53,17 @@ def test_tile_shapes(name, chosen):
     [
         ("avx2", "x86_64", "haswell", X86, "vpmaddwd", "vpshufb"),
         ("avx-vnni", "x86_64", "alderlake", f"{X86},+avxvnni", "vpdpbusd", "vpshufb"),
-        ("avx512", "x86_64", "icelake-server", AVX512, "vpdpbusd", "vpshufb"),
+        ("avx512", "x86_64", "cascadelake", AVX512, "vpdpbusd", "vpshufb"),
         ("neon", "aarch64", "neoverse-n1", "+dotprod", "sdot", "tbl fmla"),
+        ("neon-i8mm", "aarch64", "neoverse-v1", "+dotprod,+i8mm", "smmla", "sdot"),
+        ("amx", "x86_64", "sapphirerapids", AMX, "vpdpbusd", "ldtilecfg tdpbssd tilerelease"),
     ],
-    ids=["avx2", "avx-vnni", "avx512", "neon"],
+    ids=["avx2", "avx-vnni", "avx512", "neon", "neon-i8mm", "amx"],
 )
 def test_the_real_target_gets_its_instructions(name, triple, cpu, features, dot, others):
     code = f"""
-        import json, llvmlite.binding as llvm
+        import ctypes, json, types, llvmlite.binding as llvm, numba
+        ctypes.CDLL = lambda *_: types.SimpleNamespace(syscall=lambda *_: 0)  # AMX is allowed
         from numbamm.cpu import compiler
         from numbamm.cpu.qmatmul.rounded import _multiply
         from numbamm.cpu.simd import isa
@@ -70,7 +78,8 @@ def test_the_real_target_gets_its_instructions(name, triple, cpu, features, dot,
         print(json.dumps([isa.name, _multiply(LAYOUTS["iq4_nl"]).assembly()]))
     """
     # Numba itself compiles only scalar helpers, which never run.
-    found, assembly = json.loads(run_python(code, NUMBA_CPU_FEATURES=features, NUMBAMM_ISA=None))
+    asked = name if name == "amx" else None
+    found, assembly = json.loads(run_python(code, NUMBA_CPU_FEATURES=features, NUMBAMM_ISA=asked))
     assert found == name
     lines = assembly.replace("{vex}", "").splitlines()
     counts = collections.Counter(line.split()[0] for line in lines if line.split())
@@ -78,6 +87,12 @@ def test_the_real_target_gets_its_instructions(name, triple, cpu, features, dot,
     assert all(counts[instruction] for instruction in others.split())
     if name == "avx512":
         assert all("zmm" in line for line in lines if dot in line)
+
+
+@on_x86
+def test_amx_is_off_unless_it_is_asked_for():
+    code = "from numbamm.cpu.simd import isa; print(isa.name)"
+    assert run_python(code, NUMBA_CPU_FEATURES=AMX, NUMBAMM_ISA=None) == "avx512-vbmi\n"
 
 
 def test_a_loop_that_fills_an_array_compiles_for_macos(monkeypatch):

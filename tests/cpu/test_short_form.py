@@ -2,12 +2,14 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 import numbamm as nmm
 from numbamm.cpu.simd import isa
+from numbamm.formats.families import variant
 from tests.oracle import MAIN_FORMATS, decode, nmse, random_array, sample_weights
 
 
@@ -21,11 +23,31 @@ def test_product(name, rng):
     q, weights = random_array(name, 83, 1000, rng)
     x = rng.standard_normal((29, 1000), np.float32)
     x[0] = np.sign(weights[0])  # every product pushes one sum the same way
+    x[1::3, 555] = 50  # outliers
     whole = nmm.qmatmul(x, q)
     assert nmse(whole[0], x[0] @ weights.T) < 1e-10
     assert nmse(whole[1:], x[1:] @ weights.T) < 1e-4
     for rows in range(1, 18):
         np.testing.assert_array_equal(nmm.qmatmul(x[:rows], q), whole[:rows])
+
+
+def test_every_fp8_code(rng):
+    codes = np.concatenate([rng.permutation(256) for _ in range(70)]).astype(np.uint8)
+    codes = codes.reshape(70, 256)
+    codes[2:][codes[2:] & 127 == 127] = 0  # these are NaN
+    codes[0][codes[0] == 127], codes[1][codes[1] == 255] = 0, 0
+    scales = np.full((140, 1), 0.5, np.float32).view(np.uint8)
+    blocks = np.hstack([scales, codes.reshape(140, 128)]).reshape(70, -1)
+    q = nmm.QuantizedArray._of_blocks("test", variant("fp8"), blocks, (70, 256))
+    x = rng.standard_normal((11, 256), np.float32)
+    expected = 0.5 * x @ codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64).T
+    whole = nmm.qmatmul(x, q)
+    assert np.isnan(whole[:, :2]).all()
+    assert nmse(whole[:, 2:], expected[:, 2:]) < 1e-12
+    for rows in range(1, 6):
+        np.testing.assert_array_equal(nmm.qmatmul(x[:rows], q), whole[:rows])
+    columns = nmm.qmatmul(np.eye(256, dtype=np.float32), q)[:, 2:]
+    np.testing.assert_array_equal(columns.T, nmm.dequantize(q)[2:])
 
 
 @pytest.mark.parametrize("name", ["q4_k", "iq4_nl"])

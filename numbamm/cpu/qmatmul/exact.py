@@ -26,10 +26,14 @@ from ..simd import (
     register_dtype,
     tile,
 )
+from . import fp8
 from .product import Product
 from .results import store_results
 
 _CHUNK = 256  # columns summed in x's precision; the chunks' sums are added in float64
+_PANELS = isa.shapes.quantized_panels
+_WIDTH = _PANELS * PANEL_ROWS  # of a tile
+_MOST_TILE_ROWS = 8  # rows a power of two apart share a cache set, which holds no more
 _TASK_ROWS = 96
 _SERIAL_PRODUCTS = 1 << 16
 
@@ -42,9 +46,12 @@ def plan_exact(product: Product) -> Plan:
         narrow, x = x, work.take(4 * rows * columns)
         jobs += plan_conversion(rows * columns, dtype, register_dtype(dtype)).on(narrow, x)
     serial = rows * width * columns < _SERIAL_PRODUCTS
-    parts = 1 if serial else min(ceildiv(skipped + width, PANEL_ROWS), 4 * threads)
+    parts = 1 if serial else min(ceildiv(skipped + width, _WIDTH), 4 * threads)
     sizes = DTYPE_CODES[dtype], add, rows, skipped, width, columns, parts, scale
     multiply = _multiply(layout, register_dtype(dtype))
+    if layout.small_float and register_dtype(dtype) == np.float32:
+        multiply_few = fp8.multiply_few(layout, _CHUNK)  # now, so that no later shape compiles
+        multiply = multiply_few if rows <= fp8.FEW_ROWS and not columns % 4 else multiply
     jobs.append(multiply.job(parts * ceildiv(rows, _TASK_ROWS), panels, x, bias, out, *sizes))
     return Plan(jobs, work.nbytes)
 
@@ -52,28 +59,35 @@ def plan_exact(product: Product) -> Plan:
 def _add_products(weights: Pointer, rows: list[Pointer], columns: Value, totals: Pointer) -> None:
     dtype = rows[0].dtype
     lanes = isa.vector_bytes // dtype.itemsize
-    lefts = range(0, PANEL_ROWS, lanes)
+    lefts = range(0, _WIDTH, lanes)
+    starts = [left // PANEL_ROWS * _CHUNK * PANEL_ROWS + left % PANEL_ROWS for left in lefts]
     sums = [[Var(constant(0, dtype, lanes)) for _ in lefts] for _ in rows]
     for column in loop(columns):
-        vectors = [(weights + column * PANEL_ROWS + left).load(lanes).to(dtype) for left in lefts]
+        vectors = [(weights + column * PANEL_ROWS + at).load(lanes).to(dtype) for at in starts]
         for row, partials in zip(rows, sums, strict=True):
             for vector, partial in zip(vectors, partials, strict=True):
                 partial.value = isa.fma(vector, row[column], partial.value)
     for index, partials in enumerate(sums):
         for left, partial in zip(lefts, partials, strict=True):
-            total = totals + (index * PANEL_ROWS + left)
+            total = totals + (index * _WIDTH + left)
             total.store(total.load(lanes) + partial.value.to(np.float64))
 
 
 @kernel
 def _multiply(layout: Layout, dtype: np.dtype[Any]) -> Task:
+    """`out = scale * x @ w.T + bias`, from panels and contiguous rows of x."""
     size, packed_size = layout.block_size, panel_block_bytes(layout)
-    tile_rows = max(1, isa.registers * 3 // 4 * isa.vector_bytes // (PANEL_ROWS * dtype.itemsize))
+    fitting = isa.registers * 3 // 4 * isa.vector_bytes // (_WIDTH * dtype.itemsize)
+    tile_rows = min(max(1, fitting), _MOST_TILE_ROWS)
+    decoder = fp8.decode_block if layout.small_float else decode_block
 
     @tile
-    def decode(panel: Pointer, out: Pointer, columns: Value) -> None:
-        for block in loop((columns + (size - 1)) // size):
-            decode_block(layout, panel + block * packed_size, out + block * (size * PANEL_ROWS))
+    def decode(source: Pointer, out: Pointer, columns: Value) -> None:
+        for block in loop(ceildiv(columns, size)):
+            packed = source + block * packed_size
+            for line in loop(packed_size, step=64):
+                (packed + _CHUNK // size * packed_size + line).prefetch(level=2)
+            decoder(layout, packed, out + block * (size * PANEL_ROWS))
 
     @tile
     def add(
@@ -99,38 +113,28 @@ def _multiply(layout: Layout, dtype: np.dtype[Any]) -> Task:
         parts: int,
         scale: float,
     ) -> None:
-        weights = (totals + _TASK_ROWS * PANEL_ROWS).cast(np.float32)
-        count, blocks = -(-(skipped + width) // PANEL_ROWS), -(-columns // size)
+        weights = (totals + _TASK_ROWS * _WIDTH).cast(np.float32)
+        count, blocks = ceildiv(skipped + width, PANEL_ROWS), ceildiv(columns, size)
         top = index // parts * _TASK_ROWS
         height = min(_TASK_ROWS, rows - top)
-        for panel in range(index % parts * count // parts, (index % parts + 1) * count // parts):
-            for cell in range(height * PANEL_ROWS):
+        part = index % parts
+        stop = (part + 1) * count // parts
+        for lead in range(part * count // parts, stop, _PANELS):
+            for cell in range(height * _WIDTH):
                 totals[cell] = 0.0
             for start in range(0, columns, _CHUNK):
                 length = min(_CHUNK, columns - start)
-                decode(panels + (panel * blocks + start // size) * packed_size, weights, length)
+                for place in range(_PANELS):  # a missing panel repeats the last, and is ignored
+                    block = min(lead + place, stop - 1) * blocks + start // size
+                    decoded = weights + place * _CHUNK * PANEL_ROWS
+                    decode(panels + block * packed_size, decoded, length)
                 for row in range(0, height, tile_rows):
-                    first = x + (top + row) * columns + start
-                    add(
-                        weights,
-                        first,
-                        columns,
-                        length,
-                        totals + row * PANEL_ROWS,
-                        min(tile_rows, height - row),
-                    )
-            left = panel * PANEL_ROWS - skipped
+                    first, sums = x + (top + row) * columns + start, totals + row * _WIDTH
+                    add(weights, first, columns, length, sums, min(tile_rows, height - row))
             for row in range(height):
-                store_results(
-                    totals + row * PANEL_ROWS,
-                    scale,
-                    bias,
-                    out,
-                    dtype_code,
-                    adds,
-                    top + row,
-                    left,
-                    width,
-                )
+                for panel in range(lead, min(lead + _PANELS, stop)):
+                    sums = totals + row * _WIDTH + (panel - lead) * PANEL_ROWS
+                    left = panel * PANEL_ROWS - skipped
+                    store_results(sums, scale, bias, out, dtype_code, adds, top + row, left, width)
 
     return task

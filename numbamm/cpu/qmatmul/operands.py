@@ -14,6 +14,7 @@ from ..simd import Pointer, Value, constant, isa, loop
 from ..strips import LANES, STRIPS, Strip
 from .pairs import pair_weights
 from .scheme import SHIFTER, scheme_for
+from .squares import interleave
 
 
 class Packed:
@@ -61,7 +62,10 @@ class Packed:
 
 
 class Expanded:
-    """Each group's operands and scale, then the minimums, `d`, `dmin` and `start`; a line each."""
+    """Each group's operands and scale, then the minimums, `d`, `dmin` and `start`; a line each.
+
+    For a matrix unit, a group is instead each operand's planes.
+    """
 
     def __init__(self, layout: Layout, block: Pointer, strip: int) -> None:
         self._layout, self._scheme = layout, scheme_for(layout)
@@ -102,7 +106,8 @@ def expand_block(layout: Layout, block: Pointer, out: Pointer) -> None:
 
 
 def _group_lines(layout: Layout) -> int:
-    return scheme_for(layout).steps + bool(layout.scales or layout.float_scale)
+    scheme = scheme_for(layout)
+    return scheme.steps * scheme.planes or scheme.steps + bool(layout.scales or layout.float_scale)
 
 
 def _lines(layout: Layout, packed: Packed) -> Iterator[Value]:
@@ -110,6 +115,11 @@ def _lines(layout: Layout, packed: Packed) -> Iterator[Value]:
     start = constant(int(SHIFTER.view(np.int32)) * scheme.is_shifted, np.int32, LANES)
     for group in range(layout.groups):
         operands: Iterable[Value] = (packed.operand(group, step) for step in range(scheme.steps))
+        if scheme.planes:
+            yield from _planes(layout, packed, group)
+            continue
+        if scheme.dot.by_squares:
+            operands = interleave([*operands])
         if scheme.pairs:
             operands, excess = pair_weights(scheme, [*operands])
             start -= excess.view(np.int32)
@@ -122,3 +132,18 @@ def _lines(layout: Layout, packed: Packed) -> Iterator[Value]:
         yield packed.dmin()
     if scheme.pairs:
         yield start
+
+
+def _planes(layout: Layout, packed: Packed, group: int) -> Iterator[Value]:
+    """Each weight times its scale, as signed bytes: `low`, or `low + 256 * high`."""
+    scheme = scheme_for(layout)
+    for step in range(scheme.steps):
+        weights = (packed.operand(group, step).view(np.uint8) - scheme.dot.offset).view(np.int16)
+        if not layout.scales:
+            yield weights
+            continue
+        scale = packed.scale(group).view(np.int16)[[lane & ~1 for lane in range(2 * LANES)]]
+        even, odd = (weights << 8 >> 8) * scale, (weights >> 8) * scale
+        yield even & 0xFF | odd << 8
+        if scheme.planes == 2:
+            yield even + 128 >> 8 & 0xFF | odd + 128 & -256

@@ -31,6 +31,7 @@ from ..simd import (
     tile,
 )
 from .activations import round_rows
+from .matrix_tile import add_by_unit, unit_for
 from .operands import expand_block, expanded_block_bytes
 from .outliers import OUTLIER_BYTES, add_outlier, most_outliers
 from .product import Product
@@ -49,7 +50,7 @@ def plan_rounded(product: Product) -> Plan:
     layout, dtype, rows, skipped, width, columns, scale, add, threads = product
     blocks, room, work = layout.blocks_in(columns), most_outliers(columns), Workspace()
     is_packed = rows <= _most_packed_rows(layout)
-    tile_rows = _SHAPES.packed_rows if is_packed else _SHAPES.quantized_rows
+    tile_rows = _SHAPES.packed_rows if is_packed else scheme_for(layout).tile_rows
     chunk = _chunk_blocks(layout, rows, blocks)
     panel_count = ceildiv(skipped + width, PANEL_ROWS)
     edges, row_step = _share_out(rows, tile_rows, panel_count, columns, threads)
@@ -72,7 +73,9 @@ def plan_rounded(product: Product) -> Plan:
 
 def _most_packed_rows(layout: Layout) -> int:
     """Up to here, decoding again for each tile costs less than a trip through scratch memory."""
-    return 3 * _SHAPES.packed_rows if layout.groups == 1 else 2
+    if layout.groups > 1:
+        return 2
+    return _SHAPES.packed_rows * (1 if scheme_for(layout).planes else 3)
 
 
 def _chunk_blocks(layout: Layout, rows: int, blocks: int) -> int:
@@ -140,7 +143,7 @@ def _many_rows(layout: Layout) -> Callable[..., Pointer]:
     """A tile of rows times some expanded blocks. It prefetches, and returns how far that got."""
     # Of each stream, for a group: all the passes over one chunk then fetch the whole of the next.
     share = panel_block_bytes(layout) * _SHAPES.quantized_panels // (layout.groups * STREAMS)
-    fewest_passes = _most_packed_rows(layout) // _SHAPES.quantized_rows + 1
+    fewest_passes = _most_packed_rows(layout) // scheme_for(layout).tile_rows + 1
     lines = max(1, round(share / fewest_passes / 64))
 
     @tile
@@ -163,8 +166,11 @@ def _many_rows(layout: Layout) -> Callable[..., Pointer]:
                     (coming + fetched.value + gap * stream + line).prefetch(level=2)
             fetched.value += pace
 
-        for rows in cases(height, range(1, _SHAPES.quantized_rows + 1)):
-            add_expanded(layout, expanded, blocks, x, rows, totals, spare, prefetch)
+        if scheme_for(layout).planes:
+            add_by_unit(layout, expanded, blocks, x, height, totals, spare, prefetch)
+        else:
+            for rows in cases(height, range(1, _SHAPES.quantized_rows + 1)):
+                add_expanded(layout, expanded, blocks, x, rows, totals, spare, prefetch)
         return coming + fetched.value
 
     return many_rows
@@ -183,6 +189,16 @@ def _multiply(layout: Layout) -> Task:
             for panel in loop(tile_panels):
                 packed = source + minimum(panel, panels - 1) * gap + block * packed_size
                 expand_block(layout, packed, out + (block * tile_panels + panel) * expanded_size)
+
+    @tile
+    def open_unit() -> None:
+        if scheme_for(layout).planes:
+            unit_for(layout).open()
+
+    @tile
+    def close_unit() -> None:
+        if scheme_for(layout).planes:
+            unit_for(layout).close()
 
     @tile
     def add_outliers(outliers: Pointer, count: Value, panel: Pointer, totals: Pointer) -> None:
@@ -228,6 +244,8 @@ def _multiply(layout: Layout) -> Task:
         at_once = STREAMS if is_packed else tile_panels
         gap = apart * panel_size
 
+        if not is_packed:
+            open_unit()
         for step in range(rounds):
             lead = first + step * advance
             streams = min(ceildiv(stop - lead, apart), STREAMS)
@@ -267,5 +285,7 @@ def _multiply(layout: Layout) -> Task:
                                 store_results(
                                     cell, factor, bias, out, dtype_code, add, each, left, width
                                 )
+        if not is_packed:
+            close_unit()
 
     return task

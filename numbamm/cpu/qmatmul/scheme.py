@@ -7,6 +7,7 @@ import numpy as np
 from ...formats.layout import Layout
 from ...formats.levels import integer_levels
 from ..simd import isa
+from ..simd.matrix_unit import MOST_ROWS
 
 SHIFTER = np.float32(1.5 * 2**23)  # beside which a float32 counts in ones
 _FINE_SEGMENT = 64
@@ -37,12 +38,21 @@ class Scheme:
         self.peak = (255 - int(highest - lowest)) // 2 if self.pairs else 127  # of rounded x
         # A sum is a float already if it starts from the bits of `SHIFTER`, which spares an adder.
         # Taking `SHIFTER * d` off again is exact only if `d` has fewer digits than a float32.
-        is_short = self.unit == 1 and layout.fields[0] != np.float32
+        is_short = self.unit == 1 and np.float32 not in [
+            layout.fields[n] for n in range(len(layout.fields))
+        ]
         self.is_shifted = bool(self.pairs) and layout.groups == 1 and is_short
         # With one scale for 256 activations, x would lose more than weights of 6 bits do.
         is_fine = layout.bits >= 6 and not layout.from_grid and not layout.dmin
         self.segments = layout.block_size // _FINE_SEGMENT if is_fine and layout.scales else 1
         self.segment_groups = layout.groups // self.segments
+
+        # A matrix unit can't scale a group's sums, so it takes each weight times its scale: one
+        # byte or two, in planes. Where there are none, many rows take dot products.
+        largest = max(-lowest, highest) * max(map(abs, layout.scale_range))
+        self.planes = 2 if layout.scales and largest > 127 else 1
+        self.planes *= bool(isa.matrix_unit) and not layout.float_scale
+        self.tile_rows = MOST_ROWS if self.planes else isa.shapes.quantized_rows
 
         self.starts = 4 * self.segments  # a uint32 for each span, if the dot has an offset
         self.paired_starts = self.starts + 4 * layout.groups * self.spans * bool(dot.offset)

@@ -19,7 +19,8 @@ from ..simd import Pointer, Value, Var, constant, isa, loop
 from ..strips import LANES, STRIPS
 from .operands import Expanded, Packed, expanded_block_bytes
 from .pairs import add_pair
-from .scheme import SHIFTER, scheme_for
+from .scheme import SHIFTER, Scheme, scheme_for
+from .squares import square_dots
 
 # A core reads memory fastest from several far-apart places, a few lines from each in turn.
 STREAMS = 4
@@ -101,7 +102,7 @@ def _streams_at_once(layout: Layout, rows: int) -> int:
     scheme = scheme_for(layout)
     if layout.groups == rows == 1:
         return STREAMS // (scheme.spans * scheme.dot.operands_per_word)
-    vectors = rows * STRIPS * min(layout.groups, 2)
+    vectors = rows * STRIPS * (4 if layout.groups > 1 else 1)  # groups need room to decode, too
     return next(n for n in (STREAMS, 2, 1) if n == 1 or n * vectors <= isa.registers - 16)
 
 
@@ -133,7 +134,7 @@ def _add_group(
     dots = _group_dots(layout, strips, group, x, rows)
     if layout.groups > 1:
         before = sums or [_zero(layout)] * len(dots)
-        dots = [isa.pin(total) for total in add_dots(layout, strips, group, dots, before)]
+        dots = [isa.pin(total) for total in _add_dots(layout, strips, group, dots, before)]
     segment, begun = divmod(group + 1, scheme.segment_groups)
     if begun:
         return dots
@@ -175,7 +176,7 @@ def add_expanded(
             for group in loop(first + scheme.segment_groups, start=first):
                 prefetch()
                 dots = _group_dots(layout, strips, group, records, rows)
-                more = add_dots(layout, strips, group, dots, (cell.value for cell in sums))
+                more = _add_dots(layout, strips, group, dots, (cell.value for cell in sums))
                 for cell, value in zip(sums, more, strict=True):
                     cell.value = value
             add_segment(layout, strips, segment, records, [cell.value for cell in sums], stored)
@@ -183,7 +184,7 @@ def add_expanded(
         cell.value = total.value
 
 
-def add_dots(
+def _add_dots(
     layout: Layout, strips: Sequence[Any], group: Value | int, dots: Sums, sums: Iterable[Value]
 ) -> Iterator[Value]:
     """The sums so far plus a group's dots, which a float scale multiplies if there is one."""
@@ -207,38 +208,53 @@ def _group_dots(
 def _span_dots(
     layout: Layout, strips: Sequence[Any], group: Value | int, span: int, x: Pointer, rows: int
 ) -> Sums:
-    scheme = scheme_for(layout)
+    scheme, is_expanded = scheme_for(layout), isinstance(strips[0], Expanded)
     dot, steps = scheme.dot, scheme.steps // scheme.spans
+    pairs = scheme.pairs * is_expanded
     records = [x + row * scheme.record_size for row in range(rows)]
-    pairs = scheme.pairs if isinstance(strips[0], Expanded) else 0
-    partials, spreads = [], []
-    for record in records:
-        start = constant(0, np.uint32, LANES)
-        if pairs or dot.offset:
-            starts = record + (scheme.paired_starts if pairs else scheme.starts)
-            start = word_of(starts, group * scheme.spans + span)
+    starts = [constant(0, np.uint32, LANES)] * rows
+    if pairs or dot.offset:
+        field = scheme.paired_starts if pairs else scheme.starts
+        starts = [_word(record + field, group * scheme.spans + span) for record in records]
+    first = group * scheme.steps + span * steps
+    words = [(record + scheme.operands).cast(np.uint32) + first for record in records]
+
+    def operand(strip: int, step: int) -> Value:
+        found: Value = strips[strip].operand(group, span * steps + step)
+        return found
+
+    if dot.by_squares and is_expanded:
+        partials = square_dots(dot, starts, words, operand, len(strips))
+    else:
         if pairs and layout.groups == 1:
-            partials.append([start + strip.start() for strip in strips])
+            partials = [[start + strip.start() for strip in strips] for start in starts]
         else:
-            partials.append(
-                [start + int(SHIFTER.view(np.uint32)) * scheme.is_shifted] * len(strips)
-            )
-        first = (record + scheme.operands).cast(np.uint32) + (group * scheme.steps + span * steps)
-        spreads.append(isa.spread(first, steps))
-    for step in range(0, 2 * pairs, 2):
-        both = [[strip.operand(group, step + half) for half in (0, 1)] for strip in strips]
-        for spread, partial in zip(spreads, partials, strict=True):
-            two = [next(spread), next(spread)]
-            partial[:] = [add_pair(scheme, *each, two) for each in zip(partial, both, strict=True)]
-    for step in range(span * steps + 2 * pairs, (span + 1) * steps):
-        weights: dict[int, Value] = {}
-        for activations, partial in zip(map(next, spreads), partials, strict=True):
-            for index, strip in enumerate(strips):
-                if index not in weights:  # decoded at the last moment, to spare registers
-                    weights[index] = strip.operand(group, step)
-                partial[index] = isa.pin(dot.add(partial[index], weights[index], activations))
+            shifter = int(SHIFTER.view(np.uint32)) * scheme.is_shifted
+            partials = [[start + shifter] * len(strips) for start in starts]
+        _add_steps(scheme, partials, [isa.spread(row, steps) for row in words], operand, pairs)
     scales = [strip.scale(group) if layout.scales else None for strip in strips]
     return [dot.finish(*pair) for partial in partials for pair in zip(partial, scales, strict=True)]
+
+
+def _add_steps(
+    scheme: Scheme,
+    partials: list[list[Value]],
+    rows: list[Iterator[Value]],
+    operand: Callable[[int, int], Value],
+    pairs: int,
+) -> None:
+    """Add a span's products to each row's partial sums, the first steps in pairs."""
+    operand = functools.cache(operand)  # decoded at the last moment, to spare registers
+    for step in range(0, 2 * pairs, 2):
+        for row, partial in zip(rows, partials, strict=True):
+            x = [next(row), next(row)]
+            for strip, total in enumerate(partial):
+                weights = [operand(strip, step), operand(strip, step + 1)]
+                partial[strip] = add_pair(scheme, total, weights, x)
+    for step in range(2 * pairs, scheme.steps // scheme.spans):
+        for activations, partial in zip(map(next, rows), partials, strict=True):
+            for strip, total in enumerate(partial):
+                partial[strip] = isa.pin(scheme.dot.add(total, operand(strip, step), activations))
 
 
 def add_segment(
@@ -265,12 +281,12 @@ def add_segment(
                 offset = functools.reduce(operator.add, map(isa.pair_dot, minimums, pairs))
                 value = isa.fma(-offset.to(np.float32), dmin, value)
             elif layout.dmin:
-                value = isa.fma(-word_of(record + scheme.sums, 0).view(np.float32), dmin, value)
-            scale = word_of(record, segment).view(np.float32)
+                value = isa.fma(-_word(record + scheme.sums, 0).view(np.float32), dmin, value)
+            scale = _word(record, segment).view(np.float32)
             totals[cell].value = isa.fma(value, scale, totals[cell].value)
 
 
-def word_of(field: Pointer, index: Value | int) -> Value:
+def _word(field: Pointer, index: Value | int) -> Value:
     """A word of a record, in every lane."""
     return (field.cast(np.uint32) + index).load().splat(LANES)
 

@@ -42,7 +42,10 @@ class _AmxUnit(MatrixUnit):
     def _multiply(self, total: int, left: int, right: int, kind: Kind) -> None:
         _assemble(f"{_PRODUCTS[kind]} %tmm{right}, %tmm{left}, %tmm{total}")
 
-    def _open(self) -> None:
+    def _make_room(self) -> list["Pointer"]:
+        return []
+
+    def open(self) -> None:
         """The configuration belongs to the thread, where other libraries change it too."""
         config = np.zeros(64, np.uint8)
         config[0] = 1  # the palette
@@ -50,13 +53,14 @@ class _AmxUnit(MatrixUnit):
             config[16 + 2 * register], config[48 + register] = size, rows
         _assemble("ldtilecfg ($0)", table_address(config))
 
-    def _close(self) -> None:
+    def close(self) -> None:
         _assemble("tilerelease")
 
 
 class Amx(Avx512Vbmi):
     name = "amx"
     features = (*Avx512Vbmi.features, "amx-tile", "amx-int8", "amx-bf16")
+    shapes = Avx512Vbmi.shapes._replace(expanded_bytes=36 << 10)
     matrix_unit = _AmxUnit
     by_default = False  # its tiles have been checked only by emulation
 

@@ -1,8 +1,76 @@
 """AVX-512 with permutes of bytes: Intel from Ice Lake, and AMD from Zen 4."""
 
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...codegen.values import Value, call, constant, where
 from .avx512 import Avx512
 
 
 class Avx512Vbmi(Avx512):
     name = "avx512-vbmi"
     features: tuple[str, ...] = (*Avx512.features, "avx512vbmi")
+    permutes_bytes = True
+
+    def look_up(self, table: NDArray[np.uint32], low: Value, high: Value | None) -> list[Value]:
+        """All 64 at once. Half of an entry's bits are always clear, so it is held in two bytes."""
+        front, back = np.split(table, 2)
+        if high is not None and len(set(differences := (front ^ back).tolist())) == 1:
+            top = len(front) >> 8  # this bit of an index only flips the same bits of any entry
+            entries = self.look_up(front, low, high & (top - 1) * 0x01010101)
+            flipped = (high & top << 8 * byte != 0 for byte in range(4))
+            return [where(f, e ^ differences[0], e) for f, e in zip(flipped, entries, strict=True)]
+        used = int(np.bitwise_or.reduce(table.view(np.uint8)))
+        shift = next(shift for shift in range(1, 8) if not used & used << shift)
+        assert used << shift < 256
+        indices = [each.view(np.uint8) for each in (low, high) if each is not None]
+        by_byte = table.view(np.uint8).reshape(-1, 4).T
+        first, second = (
+            _permute(by_byte[byte] | by_byte[byte + 1] << shift, *indices) for byte in (0, 2)
+        )
+        return [entry & used * 0x01010101 for entry in _entries(first, second, shift)]
+
+    def small_floats(self, magnitudes: NDArray[np.float32], word: Value) -> list[Value]:
+        """Look up the two bytes of each bfloat16, and move them to the top of their lane."""
+        codes, by_byte = word.view(np.uint8), magnitudes.view(np.uint8).reshape(-1, 4).T
+        low, high = (_permute_pair(_halves(by_byte[byte]), codes) for byte in (2, 3))
+        high |= codes & 128
+        is_top = constant([0, 0, 1, 1] * 16, np.uint8) != 0
+        orders = ([(lane & ~3) + byte + 64 * (lane % 2) for lane in range(64)] for byte in range(4))
+        moved = (_permute_pair([low, high], constant(order, np.uint8)) for order in orders)
+        return [where(is_top, each, 0).view(np.float32) for each in moved]
+
+
+def _halves(table: NDArray[np.uint8]) -> list[Value]:
+    return [constant(half, np.uint8) for half in table.reshape(2, 64).tolist()]
+
+
+def _permute_pair(table: list[Value], indices: Value) -> Value:
+    front, back = table
+    return call("llvm.x86.avx512.vpermi2var.qi.512", np.uint8, 64, front, indices, back)
+
+
+def _permute(table: NDArray[np.uint8], low: Value, high: Value | None = None) -> Value:
+    """Look up bytes in a table of 256, or of a power of two times as many."""
+    if len(table) > 256:
+        assert high is not None
+        front, back = (_permute(half, low, high) for half in np.split(table, 2))
+        return where(high & len(table) >> 9 != 0, back, front)
+    found, is_back = low, low.view(np.int8) < 0
+    # A permute reaches 128 entries, and replaces only those indices that are its own.
+    for mine, entries in zip((~is_back, is_back), np.split(table, 2), strict=True):
+        found = where(mine, _permute_pair(_halves(entries), found), found)
+    return found
+
+
+def _entries(first: Value, second: Value, shift: int) -> Iterator[Value]:
+    """For each byte of a lane, that of `first` and of `second`, each as it is and shifted down."""
+    a, b = first.view(np.uint16), second.view(np.uint16)
+    paired = a & 0x00FF | b << 8, a >> 8 | b & 0xFF00  # the lanes' even bytes, then their odd ones
+    for byte in range(4):
+        starts = [32 * lane + 16 * (byte // 2) + 8 * half for lane in (0, 1) for half in (0, 1)]
+        bits = constant([start + more for start in starts for more in (0, shift)] * 8, np.uint8)
+        source = paired[byte % 2].view(np.uint8)
+        yield call("llvm.x86.avx512.pmultishift.qb.512", np.uint8, 64, bits, source).view(np.uint32)

@@ -29,15 +29,22 @@ class MatrixUnit:
             rows <= MOST_ROWS and size <= ROW_BYTES and not size % 4 for rows, size in shapes
         )
         self.shapes = shapes
+        self._rooms = self._make_room()
 
     @classmethod
     @contextlib.contextmanager
     def configured(cls, shapes: Sequence[tuple[int, int]]) -> Iterator[Self]:
         """Give each register its shape: (rows, bytes in a row)."""
         unit = cls(shapes)
-        unit._open()
+        unit.open()
         yield unit
-        unit._close()
+        unit.close()
+
+    def open(self) -> None:
+        """Give the thread's registers these shapes, for this tile and later ones, until `close`."""
+
+    def close(self) -> None:
+        """Give the registers up."""
 
     def zero(self, register: int) -> None:
         rows, size = self.shapes[register]
@@ -78,13 +85,10 @@ class MatrixUnit:
                     sums.value += a * b
             place.store(sums.value)
 
-    def _open(self) -> None:
+    def _make_room(self) -> list["Pointer"]:
         from .memory import stack  # here, because that module needs the chosen instruction set
 
-        self._rooms = [stack(np.uint32, rows * ROW_BYTES // 4) for rows, _ in self.shapes]
-
-    def _close(self) -> None:
-        pass
+        return [stack(np.uint32, rows * ROW_BYTES // 4) for rows, _ in self.shapes]
 
     def _row(self, register: int, row: Value) -> "Pointer":
         return self._rooms[register] + row * (ROW_BYTES // 4)

@@ -23,6 +23,16 @@ class _SignedDot(ByteDot):
         return call("llvm.aarch64.neon.sdot.v4i32.v16i8", np.uint32, 4, total, *operands)
 
 
+class _SquareDot(_SignedDot):
+    """smmla."""
+
+    by_squares = True
+
+    def add_square(self, total: Value, weights: Value, activations: Value) -> Value:
+        operands = activations.view(np.int8), weights.view(np.int8)
+        return call("llvm.aarch64.neon.smmla.v4i32.v16i8", np.uint32, 4, total, *operands)
+
+
 def _look_up(tables: list[Value], indices: Value) -> Value:
     """Bytes from one to four vectors laid end to end."""
     operands = [vector.view(np.uint8) for vector in (*tables, indices)]
@@ -35,14 +45,15 @@ def _bytes_of(word_indices: Value) -> Value:
 
 class Neon(Native):
     name = "neon"
-    features = ("dotprod",)
+    features: tuple[str, ...] = ("dotprod",)
     shapes = Shapes(vector_bytes=16, registers=32, packed_rows=4, quantized_rows=4, dense_vectors=4)
     spins_per_microsecond = 80
     _register = "w"
+    _dot = _SignedDot
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         # Codes that fit int8 as they are stored need no subtraction.
-        return _SignedDot(group_size, -lowest if highest - lowest < 128 else 0)
+        return self._dot(group_size, -lowest if highest - lowest < 128 else 0)
 
     def spread(self, words: "Pointer", count: int) -> Iterator[Value]:
         """Four words to a load: a multiplication can take any lane of a register as its factor."""
@@ -75,3 +86,11 @@ class Neon(Native):
     def relax(self) -> None:
         """`yield` takes no time on these cores."""
         builder().asm(ir.FunctionType(ir.VoidType(), []), "isb", "", [], True)
+
+
+class NeonI8mm(Neon):
+    """With products of small matrices too: Graviton 3 and later."""
+
+    name = "neon-i8mm"
+    features = (*Neon.features, "i8mm")
+    _dot = _SquareDot

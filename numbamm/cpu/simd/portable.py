@@ -43,6 +43,7 @@ class ByteDot:
     """
 
     operands_per_word = 1
+    by_squares = False  # whether `add_square` beats `add`
     unscaled_unit = 1.0  # what `finish` counts in when it has no scale
 
     def __init__(self, span: int, offset: int = 0, pairs: int = 0) -> None:
@@ -71,6 +72,13 @@ class ByteDot:
             products = (codes << shift >> 8).view(np.int16) * (x << shift >> 8)
             pairs = products.view(np.int32)
             total += ((pairs << 16 >> 16) + (pairs >> 16)).view(np.uint32)
+        return total
+
+    def add_square(self, total: Value, weights: Value, activations: Value) -> Value:
+        """Four sums, of two rows by two outputs. The operands have two words for each of theirs."""
+        for word in 0, 1:
+            outputs, rows = [word, word + 2] * 2, [word, word, word + 2, word + 2]
+            total = self.add(total, weights[outputs], activations[rows])
         return total
 
     def scale(self, word: Value, place: int) -> Value:
@@ -102,6 +110,7 @@ class Portable:
     shapes = Shapes(vector_bytes=16, registers=16, packed_rows=2, quantized_rows=2)
     spins_per_microsecond = 500  # of a loop around `relax`, roughly
     matrix_unit: type[MatrixUnit] | None = None
+    permutes_bytes = False  # whether `look_up` and `small_floats` are fast
     by_default = True  # or else only when `NUMBAMM_ISA` names it
 
     @property
@@ -132,6 +141,19 @@ class Portable:
     def gather(self, table: NDArray[np.uint32], indices: "Pointer", places: Sequence[int]) -> Value:
         """`table[indices[place]]` for each lane's place. The indices are uint8 or uint16."""
         return _entries(table, [indices[place] for place in places])
+
+    def look_up(self, table: NDArray[np.uint32], low: Value, high: Value | None) -> list[Value]:
+        """The entries that each of the lanes' four bytes pick, with those of `high` above them."""
+        indices = [low >> shift & 255 for shift in range(0, 32, 8)]
+        if high is not None:
+            indices = [index | (high >> 8 * n & 255) << 8 for n, index in enumerate(indices)]
+        return [self.take(table, index) for index in indices]
+
+    def small_floats(self, magnitudes: NDArray[np.float32], word: Value) -> list[Value]:
+        """The lanes' four bytes as floats: each is a sign, and an index to 128 bfloat16 values."""
+        codes = [word >> shift for shift in range(0, 32, 8)]
+        table = magnitudes.view(np.uint32)
+        return [(self.take(table, code & 127) | code >> 7 << 31).view(np.float32) for code in codes]
 
     def pick(self, table: NDArray[np.uint8], indices: Value) -> Value:
         """Look up the low nibbles of bytes that are below 128, in a table of 16."""

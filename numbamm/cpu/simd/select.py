@@ -10,10 +10,20 @@ from .avx512_vbmi import Avx512Vbmi
 from .avx512_zen import Avx512Zen
 from .avx_vnni import AvxVnni
 from .matrix_unit import MatrixUnit
-from .neon import Neon
+from .neon import Neon, NeonI8mm
 from .portable import ByteDot, Portable
 
-_BEST_FIRST = Amx(), Avx512Zen(), Avx512Vbmi(), Avx512(), AvxVnni(), Avx2(), Neon(), Portable()
+_BEST_FIRST = (
+    Amx(),
+    Avx512Zen(),
+    Avx512Vbmi(),
+    Avx512(),
+    AvxVnni(),
+    Avx2(),
+    NeonI8mm(),
+    Neon(),
+    Portable(),
+)
 
 
 class Emulated(Portable):
@@ -22,10 +32,13 @@ class Emulated(Portable):
     def __init__(self, real: Portable) -> None:
         self.name, self.shapes, self._real = f"{real.name}-emulated", real.shapes, real
         self.matrix_unit = real.matrix_unit and MatrixUnit
+        self.permutes_bytes = real.permutes_bytes
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         real = self._real.byte_dot(lowest, highest, group_size)
-        return ByteDot(real.span, real.offset, real.pairs)
+        dot = ByteDot(real.span, real.offset, real.pairs)
+        dot.by_squares = real.by_squares
+        return dot
 
 
 def _choose(wanted: str) -> Portable:
