@@ -128,7 +128,9 @@ def bracket_parallel_functions(applies: Callable[..., bool], enter: Any, leave: 
     @rewrites.register_rewrite("before-inference")
     class Bracket(rewrites.Rewrite):
         def __init__(self, state: Any) -> None:
-            is_parallel = "flags" in state and state.flags.auto_parallel.enabled  # closures lack them
+            is_parallel = (
+                "flags" in state and state.flags.auto_parallel.enabled
+            )  # closures lack them
             self._is_due = is_parallel and applies(state.func_id.func, state.args)
 
         def match(self, function: Any, block: Any, *_: Any) -> bool:

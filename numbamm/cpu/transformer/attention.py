@@ -16,6 +16,7 @@ import numpy as np
 from numba import njit
 
 from ..._integers import ceildiv, round_up
+from ...codegen.values import from_lanes
 from ..copies import share_rows
 from ..kernel import Task, kernel
 from ..memory import CACHE_LINE
@@ -40,7 +41,7 @@ from ..simd import (
     where,
 )
 from .ring import BLOCK, LENGTH, PAGE, POSITION, RING_WORDS, append, page_of
-from .vectors import LANES, exp, largest_lane, spans
+from .vectors import LANES, fraction_exp2, largest_lane, spans
 
 _SEGMENT = 4 * PAGE
 _SCORES_PITCH = _SEGMENT + 2 * BLOCK  # masks overhang both ends
@@ -77,6 +78,7 @@ def plan_attention(
     inputs = q, k, v, q_gain, k_gain, rotation, rings
     jobs = [append(dtype).job(tasks, *inputs, eps, interleaved, *pitches, *sizes, units, step)]
 
+    scale *= math.log2(math.e)  # weights are powers of 2
     queries, bands = tokens * group, sequences * kv_heads
     chunks = max(ceildiv(queries, _TASK_ROWS), min(ceildiv(threads, bands), queries // _SPLIT_ROWS))
     chunk_rows = round_up(ceildiv(queries, chunks), _TILE_ROWS)
@@ -121,7 +123,7 @@ def _exponentiate(
         peaks.value = maximum(peaks.value, (scores + i).load(BLOCK))
     peak = largest_lane(peaks.value)
     for i in loop(stop, start=first, step=BLOCK):
-        weights = exp(((scores + i).load(BLOCK) - peak) * scale.to(np.float32))
+        weights = fraction_exp2(((scores + i).load(BLOCK) - peak) * scale.to(np.float32))
         (scores + i).store(weights)
         sums.value += weights
     partial[_PEAK], partial[_MASS] = peak, lane_sum(sums.value)
@@ -138,7 +140,9 @@ def _clear(partial: Pointer, size: Value) -> None:
 def _merge(total: Pointer, partial: Pointer, scale: Value, size: Value) -> None:
     with when(partial[_MASS] != 0):  # or else the query saw nothing of that segment
         peak = maximum(total[_PEAK], partial[_PEAK])
-        old, new = (exp((each[_PEAK] - peak) * scale.to(np.float32)) for each in (total, partial))
+        old, new = fraction_exp2(
+            (from_lanes([total[_PEAK], partial[_PEAK]]) - peak) * scale.to(np.float32)
+        )
         total[_PEAK], total[_MASS] = peak, isa.fma(total[_MASS], old, partial[_MASS] * new)
         for i in loop(size, step=LANES):
             sums, more = total + _VALUES + i, partial + _VALUES + i
@@ -234,7 +238,7 @@ def _attend(dtype: np.dtype[Any]) -> Task:
                     if dtype == np.int8:
                         factors = [factor * scales[PAGE + slot + i] for factor in factors]
                     sources = [values + i * pitch + place for place in lefts]
-                    _accumulate(sums, factors, sources, coming + i * pitch + left)
+                    _accumulate(sums, factors, sources, coming + left * length + i * _TILE_WIDTH)
                 for start, totals in zip(starts, sums, strict=True):
                     for place, total in zip(lefts, totals, strict=True):
                         (start + place).store(total.value)
