@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The tests find mpiexec there.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-arm test-windows test-oldest gpu-check lint peers asv bench-compare
+.PHONY: demo test test-quick docs test-arm test-windows test-oldest gpu-check lint peers asv bench-compare
 
 demo: $(VENV)/installed
 	$(BIN)/numbamm bench
@@ -12,6 +12,12 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-quick: ARGS += -m "not slow and not download"
+test-quick: test
+
+docs: $(VENV)/installed-test
+	$(BIN)/python tools/reference.py
 
 # NEON, without i8mm and with it, under QEMU, which is ten times slower than the host.
 test-arm:

@@ -5,6 +5,7 @@ import doctest
 import importlib
 import inspect
 import re
+import runpy
 
 import pytest
 
@@ -12,14 +13,22 @@ from tests.processes import ROOT, run_python
 
 PUBLIC = [
     (module, name)
-    for module in ("numbamm", "numbamm.nn", "numbamm.io", "numbamm.moshi")
+    for module in ("numbamm", "numbamm.nn", "numbamm.io", "numbamm.llm", "numbamm.moshi")
     for name in importlib.import_module(module).__all__
 ]
 
 
-def test_each_public_name_is_in_the_manual():
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
-    assert not [name for _, name in PUBLIC if not re.search(rf"`{name}\b", page)]
+@pytest.mark.slow  # it imports torch
+def test_the_reference_is_up_to_date():
+    tool = runpy.run_path(str(ROOT / "tools" / "reference.py"))
+    assert tool["PAGE"].read_text("utf-8") == tool["page"](), "run `make docs`"
+
+
+def test_private_names_of_numba_are_in_one_file_for_each_device():
+    private = re.compile(r"^\s*(from|import) numba\.(core|np|parfors|cuda\.\w)", re.MULTILINE)
+    sources = {path: path.read_text("utf-8") for path in (ROOT / "numbamm").rglob("*.py")}
+    users = {path.name for path, source in sources.items() if private.search(source)}
+    assert users == {"lowering.py", "compiler.py"}
 
 
 def test_each_public_function_and_class_has_an_example():

@@ -86,7 +86,7 @@ def swiglu(x: ArrayLike) -> NDArray[Any]:
 def rope(
     x: ArrayLike, offset: int = 0, *, base: float = 10000.0, interleaved: bool = False
 ) -> NDArray[Any]:
-    """Rotary position embedding: pair `i` of a head turns by `position * base ** (-2 * i / D)`.
+    """Rotary position embedding: pair `i` of a head rotates by `position * base ** (-2 * i / D)`.
 
     Parameters
     ----------

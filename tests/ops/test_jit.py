@@ -175,3 +175,15 @@ def test_prange_and_a_cached_function_in_a_new_process(tmp_path):
         ["True", "0", "True", "True"],
         ["True", "1", "True", "True"],
     ]
+
+
+@pytest.mark.slow
+def test_the_graph_search_finds_the_true_neighbours():
+    code = """
+        import runpy, sys
+        sys.argv = ["graph_search.py", "--vectors", "1000"]
+        runpy.run_path("examples/graph_search.py", run_name="__main__")
+    """
+    recalls = [float(line.split()[-1]) for line in run_python(code).splitlines()]
+    assert len(recalls) == 3
+    assert recalls[0] == recalls[1] == recalls[2] > 0.95
