@@ -44,10 +44,7 @@ def folder() -> Path | None:
 
 def is_writable() -> bool:
     home = folder()
-    if home is None:
-        return False
-    nearest = next(path for path in (home, *home.absolute().parents) if os.path.exists(path))
-    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+    return home is not None and _can_write(home)
 
 
 def share() -> Path | None:
@@ -56,7 +53,7 @@ def share() -> Path | None:
     A folder that the environment names needs no copy, since other users can name it too.
     """
     system = _system_folder()
-    if system is None or os.geteuid():
+    if system is None or os.geteuid() or not _can_write(system):
         return None
     system.mkdir(_MODE, parents=True, exist_ok=True)
     system.chmod(_MODE)
@@ -132,6 +129,11 @@ class Cache:
         except OSError:
             return None
         return digest.hexdigest() if paths else None
+
+
+def _can_write(home: Path) -> bool:
+    nearest = next(path for path in (home, *home.absolute().parents) if os.path.exists(path))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)
 
 
 def _chosen_folder() -> Path | None:
