@@ -20,6 +20,7 @@ from .io import load, save
 from .nn import Linear, MatMul, QMatMul, QuantMethod
 from .ops import jit as _jit  # noqa: F401  (registers the overloads)
 from .ops.array import QuantizedArray, dequantize
+from .ops.concatenate import concatenate
 from .ops.config import show_config
 from .ops.gather import gather_qmatmul
 from .ops.gpu import Gpu, gpu_available
@@ -51,6 +52,7 @@ __all__ = [
     "TensorDataType",
     "__version__",
     "average_gradients",
+    "concatenate",
     "dequantize",
     "gather_qmatmul",
     "get_num_threads",
