@@ -89,6 +89,7 @@ class _Caller(threading.local):
     def __init__(self) -> None:
         self.scratch = new_scratch()
         self.work = aligned_bytes(WORK_BYTES)
+        self.team: NDArray[np.int64] | None = None  # see `openmp`
 
 
 caller = _Caller()
@@ -116,6 +117,8 @@ def set_thread_count(count: int) -> None:
 def pool_words() -> NDArray[np.int64] | None:
     """The running pool, started if need be; None when there is one thread."""
     global _pool
+    if caller.team is not None:
+        return caller.team
     pool = _pool
     if pool is None:
         if thread_count() == 1:

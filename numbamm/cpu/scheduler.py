@@ -35,7 +35,9 @@ WORDS, BASES = range(2)
 LINE = 16
 WORKERS, ACQUIRE, RELEASE, YIELD, STOP = range(5)
 BUSY, UNCLAIMED, FINISHED, FIRST_WORKER = (LINE * line for line in range(1, 5))
-JOB = UNCLAIMED + 1
+JOB, JOINED = UNCLAIMED + 1, UNCLAIMED + 2
+# Those of a pool that borrows an OpenMP team, whose scratch areas are listed from FIRST_WORKER.
+TEAM_START, TEAM_END, TEAM_ENTRY, TEAM_SIZE, TEAM_WORKERS = range(5, 10)
 # A worker's words, one line each from FIRST_WORKER.
 ASLEEP, LOCK = range(2)
 
@@ -107,7 +109,12 @@ def _run(job: int, pool: Int64s, scratch: int) -> None:
         atomic_swap(pool + UNCLAIMED, tasks)
         for worker in range(min(pool[WORKERS], tasks - 1)):
             _wake(pool, pool + FIRST_WORKER + LINE * worker)
+        if pool[TEAM_SIZE]:
+            pool[JOINED] = 0
+            call_address(pool[TEAM_START], pool[TEAM_ENTRY], _address(pool), pool[TEAM_SIZE])
         _take_tasks(pool, scratch)
+        if pool[TEAM_SIZE]:
+            call_address(pool[TEAM_END], 0, 0, 0)
         spins = 0
         while atomic_load(pool + FINISHED) < tasks:
             spins = _spin(pool, spins)
@@ -129,6 +136,14 @@ def serve(pool: Int64s, worker: int, scratch: int) -> None:
         else:
             _sleep(pool, pool + FIRST_WORKER + LINE * worker)
             spins = 0
+
+
+@njit
+def join(pool: Int64s, _index: int, _scratch: int) -> None:
+    """What each thread of a borrowed team does for a job. The team may be larger than the pool."""
+    worker = atomic_add(pool + JOINED, 1)
+    if worker < pool[TEAM_WORKERS]:
+        _take_tasks(pool, pool[FIRST_WORKER + worker])
 
 
 @njit

@@ -2,6 +2,7 @@
 
 from ..cpu.callers import native_call, raise_errors_from_prange
 from ..cpu.dense import is_supported as has_dense_kernel
+from ..cpu.openmp import OpenMp
 from ..cpu.pool import MAX_THREADS, set_thread_count, thread_count
 from ..cpu.quantize.encode import encode_panels, encoder_for
 from ..cpu.selection.elias_fano import read_bits, write_bits
@@ -15,6 +16,7 @@ __all__ = [
     "CPU_NAME",
     "LONGEST_SEGMENT",
     "MAX_THREADS",
+    "OpenMp",
     "as_dtype",
     "encode_panels",
     "encoder_for",
