@@ -13,7 +13,14 @@ from tests.processes import ROOT, run_python
 
 PUBLIC = [
     (module, name)
-    for module in ("numbamm", "numbamm.nn", "numbamm.io", "numbamm.llm", "numbamm.moshi")
+    for module in (
+        "numbamm",
+        "numbamm.nn",
+        "numbamm.io",
+        "numbamm.llm",
+        "numbamm.moshi",
+        "numbamm.torch",
+    )
     for name in importlib.import_module(module).__all__
 ]
 

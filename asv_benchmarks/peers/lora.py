@@ -1,0 +1,68 @@
+"""A step of PEFT's LoRA on SmolLM2-135M: over numbamm's layers, bitsandbytes' and dense ones."""
+
+import copy
+from collections.abc import Callable, Iterator
+from pydoc_data.topics import topics
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from numbamm.torch import quantize_
+
+from .timing import print_table, race
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMATS = "q4_0", "nf4"
+LENGTHS = 64, 512
+
+
+def bases(dtype: torch.dtype) -> dict[str, torch.nn.Module]:
+    dense = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, quantization_config=config)
+    ours = {format: quantize_(copy.deepcopy(dense), format) for format in FORMATS}
+    return ours | {"bitsandbytes nf4": theirs, "dense": dense}
+
+
+def trainer(base: torch.nn.Module) -> Callable[[torch.Tensor], float]:
+    """What takes a step on some tokens, and gives their loss."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
+    model = peft.get_peft_model(base, config).train()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
+
+    def step(tokens: torch.Tensor) -> float:
+        optimizer.zero_grad()
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def text(length: int) -> torch.Tensor:
+    tokens = AutoTokenizer.from_pretrained(MODEL)(topics["objects"]).input_ids
+    return torch.tensor([tokens[:length]])
+
+
+def _rows() -> Iterator[tuple[object, ...]]:
+    for dtype in torch.float32, torch.bfloat16:
+        steps = {name: trainer(base) for name, base in bases(dtype).items()}
+        for length in LENGTHS:
+            tokens = text(length)
+            runs = {name: lambda s=step, t=tokens: s(t) for name, step in steps.items()}
+            times = race(runs, rounds=3)
+            yield (
+                str(dtype).removeprefix("torch."),
+                length,
+                *(f"{t * 1e3:.0f}" for t in times.values()),
+            )
+
+
+def report() -> None:
+    names = *(f"numbamm {format}" for format in FORMATS), "bitsandbytes nf4", "dense"
+    print_table(["dtype", "tokens", *(f"{name}, ms" for name in names)], _rows())
