@@ -25,10 +25,14 @@ def _row(name: str, weights: NDArray[np.float32], importance: NDArray[np.float32
         return np.sqrt(a / whole), np.sqrt(b / whole)
 
     (ours, theirs), (ours_weighted, theirs_weighted) = errors(None), errors(importance)
-    sample = weights[:128]
+    sample = weights[:96]
     times = race(
-        {"ours": lambda: nmm.quantize(sample, name), "ggml": lambda: ggml.quantize(sample, kind)},
-        rounds=5,
+        {
+            "ours": lambda: nmm.quantize(sample, name, importance=importance),
+            "ggml": lambda: ggml.quantize(sample, kind, importance),
+            "plain": lambda: ggml.quantize(sample, kind),
+        },
+        rounds=3,
         seconds=0.01,
     )
     return [
@@ -38,7 +42,7 @@ def _row(name: str, weights: NDArray[np.float32], importance: NDArray[np.float32
         f"{ours / theirs - 1:+.1%}",
         f"{ours_weighted / theirs_weighted - 1:+.1%}",
         f"{sample.size / times['ours'] / 1e6:.0f}",
-        f"{times['ggml'] / times['ours']:.2f}",
+        *(f"{times[theirs] / times['ours']:.2f}" for theirs in ("ggml", "plain")),
     ]
 
 
@@ -46,12 +50,20 @@ def report() -> None:
     tensors = nmm.load(DEFAULT_MODEL)
     # Rows from every layer's one matrix whose K is whole blocks in every format.
     weights = np.concatenate(
-        [np.asarray(tensors[n], np.float32)[::24] for n in tensors if "down_proj" in n]
+        [np.asarray(tensors[n], np.float32)[::96] for n in tensors if "down_proj" in n]
     )
     importance = np.random.default_rng(0).lognormal(0, 1.5, weights.shape[1]).astype(np.float32)
     names = [name for name, format in nmm.FORMATS.items() if format.in_gguf and format.can_quantize]
     threads = nmm.get_num_threads()
     nmm.set_num_threads(1)
-    header = "format", "error", "ggml's", "change", "with importance", "M weights/s", "times ggml"
+    header: tuple[str, ...] = (
+        "format",
+        "error",
+        "ggml's",
+        "change",
+        "with importance",
+        "M weights/s",
+    )
+    header += "times ggml with importance", "without"
     print_table(header, (_row(name, weights, importance) for name in names))
     nmm.set_num_threads(threads)

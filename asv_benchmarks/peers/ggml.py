@@ -34,6 +34,7 @@ _SIGNATURES = {
     "ggml_blck_size": (c_int64, c_int),
     "ggml_row_size": (c_size_t, c_int, c_int64),
     "ggml_quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
+    "ggml_quantize_requires_imatrix": (c_bool, c_int),
     "ggml_backend_cpu_init": (_P,),
     "ggml_backend_free": (None, _P),
     "ggml_backend_cpu_set_n_threads": (None, _P, c_int),
@@ -76,6 +77,8 @@ def quantize(
     if ggml_type in (_Q8_1, _Q8_K):  # ggml makes these only from activations
         _convert("quantize_row_{}_ref", ggml_type, weights, out, weights.size)
         return out
+    if importance is None and ggml.ggml_quantize_requires_imatrix(ggml_type):
+        importance = np.ones(columns, np.float32)
     weighting = None if importance is None else importance.ctypes.data
     ggml.ggml_quantize_chunk(
         ggml_type, weights.ctypes.data, out.ctypes.data, 0, rows, columns, weighting

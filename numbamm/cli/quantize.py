@@ -7,13 +7,18 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..io.atomic import check_output
 from ..io.checkpoint import Tensor
 from ..io.files import printable
+from ..io.importance import write_imatrix
 from ..io.saving import is_gguf
+from ..llm.calibration.layers import Calibration
+from ..llm.calibration.text import DEFAULT_TOKENS, windows_of, write_windows
 from ..llm.conversion.plan import Conversion
 from ..llm.conversion.recipe import Recipe, writable_formats, writable_mixtures
+from ..llm.conversion.step import Step
 from .report import Report, print_notes
-from .shared import add_model, add_threads, print_table, set_threads
+from .shared import add_model, add_threads, print_table, read_text, set_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,11 +48,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as '*.attn_v.*=q6_k', 'output.weight=float16' or 'blk.0.*=keep'; repeatable,"
         " and the first match wins",
     )
-    parser.add_argument(
+    statistics = parser.add_mutually_exclusive_group()
+    statistics.add_argument(
         "--importance",
         "--imatrix",
         metavar="FILE",
         help="an imatrix from llama.cpp, or a .safetensors or .npz file of vectors by tensor name",
+    )
+    statistics.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        metavar="TEXT",
+        help="run the model on a text file, or else on text that it writes, and make up for each"
+        " rounding error in the weights that follow",
+    )
+    parser.add_argument(
+        "--calibration-tokens",
+        type=int,
+        metavar="N",
+        help=f"the most tokens that --calibrate uses (default: {DEFAULT_TOKENS})",
+    )
+    parser.add_argument(
+        "--save-imatrix", metavar="FILE", help="write what --calibrate saw as llama.cpp's imatrix"
     )
     parser.add_argument(
         "--bare",
@@ -62,6 +85,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     set_threads(arguments)
+    if arguments.calibrate is None and (arguments.save_imatrix, arguments.calibration_tokens) != (
+        None,
+        None,
+    ):
+        raise ValueError("--calibration-tokens and --save-imatrix need --calibrate")
     target = Path(os.path.expanduser(arguments.output))
     recipe = Recipe(
         arguments.format,
@@ -84,6 +112,12 @@ def run(arguments: argparse.Namespace) -> None:
         _print_plan(conversion)
         return
 
+    imatrix = arguments.save_imatrix and Path(os.path.expanduser(arguments.save_imatrix))
+    texts = [Path(arguments.calibrate).expanduser()] if isinstance(arguments.calibrate, str) else []
+    check_output(target, texts)
+    if imatrix:
+        conversion.check_output(imatrix, *texts)
+    calibration = None if arguments.calibrate is None else _calibration(conversion, arguments)
     report = Report()
     weights = sum(math.prod(entry.shape) for entry in conversion.sources.values())
     with tqdm(total=weights, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
@@ -92,11 +126,25 @@ def run(arguments: argparse.Namespace) -> None:
             report.add(name, conversion.sources[name], source, result)
             bar.update(source.size)
 
-        conversion.write(observe)
+        conversion.write(observe, calibration.apply if calibration else Step.apply)
+    if calibration and imatrix:
+        dataset = texts[0].name if texts else "self-written"
+        write_imatrix(imatrix, calibration.finish(), printable(dataset), *calibration.windows.shape)
     report.print()
     print_notes(conversion.notes)
     print(f"\nWrote {printable(target)}: {target.stat().st_size / 1e6:,.1f} MB")
     _print_readers(conversion)
+
+
+def _calibration(conversion: Conversion, arguments: argparse.Namespace) -> Calibration:
+    model, given = conversion.model(), arguments.calibration_tokens
+    tokens = DEFAULT_TOKENS if given is None else given
+    if arguments.calibrate is True:
+        with tqdm(desc="Writing", total=tokens, unit=" tokens", leave=False, disable=None) as bar:
+            windows = write_windows(model, tokens, bar.update)
+    else:
+        windows = windows_of(model, read_text(arguments.calibrate), tokens)
+    return Calibration(model, conversion.steps, windows)
 
 
 def _print_plan(conversion: Conversion) -> None:

@@ -6,15 +6,15 @@ bytes or nibbles leave a bit free for each weight's sign, and a byte shuffle the
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .blocks import Block, Reader, fields, planes
-from .layout import Layout
+from .blocks import Block, Reader, Word, fields, planes
+from .layout import Codebook, Layout
 from .recoding import Bits, Recoding
 
 _EACH_BYTE, _EACH_NIBBLE = 0x01010101, 0x11111111
@@ -27,9 +27,8 @@ class _Grid:
     levels: tuple[int, ...]  # the values that occur in it
     checksum: int  # compiled kernels hold a copy and are saved, so the grid must never change
 
-    @functools.cached_property
-    def entries(self) -> NDArray[np.uint32]:
-        """Places in `levels`: four in the bytes of a word, or eight in its nibbles."""
+    def points(self) -> NDArray[np.uint8]:
+        """Places in `levels`: a row of four or eight for each index."""
         import gguf.quants  # here, to keep it out of `import numbamm`
 
         maker = getattr(gguf.quants, self.name)
@@ -37,7 +36,12 @@ class _Grid:
         values = maker.grid.reshape(maker.grid_shape).astype(np.int8)
         if zlib.crc32(values.tobytes()) != self.checksum:
             raise RuntimeError(f"the installed gguf package has an unknown {self.name} grid")
-        places = np.searchsorted(self.levels, values).astype(np.uint8).view("<u4")
+        return np.asarray(np.searchsorted(self.levels, values), np.uint8)
+
+    @functools.cached_property
+    def entries(self) -> NDArray[np.uint32]:
+        """Each point as one word: four places in its bytes, or eight in its nibbles."""
+        places = self.points().view("<u4")
         return np.asarray(places[:, 0] | places[:, 1] << 4 if places.shape[1] > 1 else places[:, 0])
 
 
@@ -119,6 +123,22 @@ def _even_signs(block: Block, index: int) -> Any:
     return running ^ running << 4
 
 
+def _write_signs(flags: Sequence[Any], half: Any, *, even: bool) -> Iterator[tuple[Word, Any]]:
+    yield ("d", 0), half
+    for index in range(8):
+        word: Any = sum(
+            flags[32 * index + 8 * eight + weight] << 4 * nibble + eight
+            for eight in range(4)
+            for nibble, weight in enumerate(_NIBBLE_ORDER)
+        )
+        for shift in (4, 8, 16) if even else ():  # running parities, of which the last is 0
+            word ^= word << shift
+        if even and index == 7:
+            yield from ((("signs", n), word >> 4 * n << 28) for n in range(7))
+        else:
+            yield ("signs", index), word
+
+
 def _signed_grid(
     grid: _Grid,
     parts_of: Callable[[Bits], _Parts],
@@ -130,7 +150,8 @@ def _signed_grid(
     """A format whose weights are `d * unit * (2 * scale + 1) * sign * magnitude`."""
     sizes = parts_of(np.empty(8 * (block_bytes - 2), object))
     lookups, high_bits = len(sizes.indices), sizes.indices.shape[1] - 8
-    signs = _plain_signs if sizes.signs.shape[1] == 8 else _even_signs
+    even = sizes.signs.shape[1] == 7
+    signs = _even_signs if even else _plain_signs
     entry_words = 64 // lookups  # words of codes from one entry: its bytes, or each half of them
     zero, sign_place = grid.levels[-1], (len(grid.levels) - 1).bit_length()
     magnitudes = np.resize(grid.levels, 1 << sign_place)
@@ -146,7 +167,7 @@ def _signed_grid(
         return planes(block, "qh", index, high_bits, run=1)
 
     def signed_entry(block: Block, index: int) -> Any:
-        entry = block.entry(grid.entries, "qs", index, high_bytes if high_bits else None)
+        entry = block.entry(grid.entries, "qs", index, high)
         group, place = divmod(index, lookups // 8)
         eight, half = divmod(place * entry_words, 2)
         word, shift = block.once(signs, group), sign_place - (eight + 4 * half)
@@ -158,9 +179,9 @@ def _signed_grid(
         # Where nibbles are used, their top bits are clear, so the shift leaves bytes below 128.
         return block.pick(values, block.once(signed_entry, entry) >> 4 * half)
 
+    write, high = functools.partial(_write_signs, even=even), high_bytes if high_bits else None
     return Layout(
         name=grid.name.lower(),
-        encodable=False,
         fields=fields(
             d="f2",
             qs=lookups,
@@ -173,7 +194,7 @@ def _signed_grid(
         group_size=256 // len(sizes.scales),
         bits=(2 * zero).bit_length(),
         codes=codes,
-        from_grid=True,
+        codebook=Codebook(grid.levels, grid.points, unit, high, write, even_signs=even),
         zero=zero,
         top_code=2 * zero,
         d=lambda block: block.number("d") * unit,
@@ -213,6 +234,11 @@ def _iq1_s_scales(block: Block, index: int) -> Any:
     return _odd(sum((block.word("qh", 4 * index + n) >> 12 & 7) << 8 * n for n in range(4)))
 
 
+def _write_iq1_s(flags: Sequence[Any], half: Any) -> Iterator[tuple[Word, Any]]:
+    yield ("d", 0), half
+    yield from ((("qh", group), flag << 15) for group, flag in enumerate(flags[::32]))
+
+
 @functools.cache
 def _iq1_m_entries() -> NDArray[np.uint32]:
     """Each index has its own move, which serves as its top bit."""
@@ -231,16 +257,23 @@ def _iq1_m_d(block: Block, _index: int) -> Any:
     return block.half(sum(block.word("scales", n) >> 12 << 4 * n for n in range(4))) * 0.125
 
 
+def _write_iq1_m(flags: Sequence[Any], half: Any) -> Iterator[tuple[Word, Any]]:
+    yield from ((("scales", n), (half >> 4 * n & 15) << 12) for n in range(4))
+    for index, flag in enumerate(flags[::8]):
+        yield ("qh", index // 8), flag << 8 * (index % 4) + 4 * (index // 4 % 2) + 3
+
+
+_ternary_codebook = functools.partial(Codebook, (-8, 0, 8), _TERNARY.points, 1 / 8)
+
+
 def _ternary_grid(entry: Reader, scales: Reader, **description: Any) -> Layout:
     def codes(block: Block, index: int) -> Any:
         return block.pick(_EIGHTHS, block.once(entry, index // 2) >> 4 * (index % 2))
 
     return Layout(
-        encodable=False,
         block_size=256,
         bits=5,
         codes=codes,
-        from_grid=True,
         zero=9,
         top_code=18,
         scales=_once(scales),
@@ -258,6 +291,7 @@ LAYOUTS = (
         name="iq1_s",
         summary="eight weights from a grid of 2048; a 3-bit scale and a shift for each 32",
         ggml_type=19,
+        codebook=_ternary_codebook(_iq1_s_high_bytes, _write_iq1_s, shift_span=32),
         fields=fields(d="f2", qs=32, qh="(8,)<u2"),
         d=lambda block: block.number("d") * 0.125,
     ),
@@ -267,6 +301,7 @@ LAYOUTS = (
         name="iq1_m",
         summary="iq1_s's grid; a shift for each 8 and a 3-bit scale for each 16",
         ggml_type=29,
+        codebook=_ternary_codebook(_iq1_m_high_bytes, _write_iq1_m, shift_span=8),
         fields=fields(qs=32, qh=16, scales="(4,)<u2"),
         streams={"qh": 4},
         group_size=16,

@@ -1,9 +1,9 @@
 """The terms in which a format is described."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,22 @@ from numpy.typing import NDArray
 from .._integers import ceildiv
 from .blocks import Block, NumpyBlocks, Reader, Word, deal
 from .recoding import Recoding
+
+
+class Codebook(NamedTuple):
+    """What an encoder needs of a format in which an index picks several weights from a grid.
+
+    Each weight also has a flag. It is the sign, or it moves the value down by 1 instead of up.
+    """
+
+    levels: tuple[int, ...]
+    points: Callable[[], NDArray[np.uint8]]  # places in `levels`, a row for each index
+    unit: float  # `d` over the float16 that is stored
+    high: Reader | None  # the indices' upper bits; their low bytes are the field `qs`
+    # The bits to set for a block's flags and for its float16, all given as uint32.
+    write: Callable[[Sequence[Any], Any], Iterator[tuple[Word, Any]]]
+    even_signs: bool = False  # whether each eight weights must have an even number of flags
+    shift_span: int = 0  # how many weights move together, or 0 if the flags are signs
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,7 +52,7 @@ class Layout:
 
     bits: int
     codes: Reader
-    from_grid: bool = False  # whether `codes` looks them up with `Block.entry`
+    codebook: Codebook | None = None  # if `codes` looks them up with `Block.entry`
     # A code's value is `levels[code]`, or `small_float(block, code)`, or else `code - zero`.
     levels: tuple[float, ...] | None = None  # at most 16
     small_float: Callable[[Block, Any], Any] | None = None
@@ -68,6 +84,10 @@ class Layout:
         """How many weights share a scale."""
         has_groups = self.scales or self.float_scale or self.by_column
         return self.group_size if has_groups else self.block_size
+
+    @property
+    def from_grid(self) -> bool:
+        return self.codebook is not None
 
     @property
     def needs_floats(self) -> bool:

@@ -6,18 +6,19 @@ Only ratios within a vector matter to `quantize`, so an imatrix's sums need no d
 import io
 import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .checkpoint import Tensor
-from .entries import entries_of
+from .entries import Entry, entries_of
 from .files import map_file, printable, quoted, refusal, view
 from .gguf_header import MAGIC
+from .gguf_writer import write_gguf
 from .loading import load
 
 _SUMS = ".in_sum2"
@@ -26,6 +27,30 @@ _MAX_NAME_BYTES = 1024
 _MAX_VECTOR_BYTES = 1 << 28
 
 Vectors = dict[str, Callable[[], Tensor]]
+
+
+class Sums(NamedTuple):
+    """Of a tensor's inputs, for each of its matrices."""
+
+    squares: NDArray[np.float64]  # (matrices, K)
+    counts: NDArray[np.int64]  # (matrices,)
+
+
+def write_imatrix(
+    path: Path, sums: Mapping[str, Sums], dataset: str, chunks: int, chunk_size: int
+) -> None:
+    """As `llama-imatrix` writes one, in GGUF."""
+    tensors = {}
+    for name, (squares, counts) in sums.items():
+        tensors[name + _SUMS] = Entry.of(squares.astype(np.float32))
+        tensors[f"{name}.counts"] = Entry.of(counts.astype(np.float32)[:, None])
+    metadata = {
+        "general.type": "imatrix",
+        "imatrix.datasets": [dataset],
+        "imatrix.chunk_count": np.uint32(chunks),
+        "imatrix.chunk_size": np.uint32(chunk_size),
+    }
+    write_gguf(path, tensors, metadata)
 
 
 class Importance:

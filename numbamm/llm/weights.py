@@ -1,6 +1,6 @@
 """From a model's files to its weights on a device, quantized on the way if that is asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,11 @@ def load_weights(model: StoredModel, device: Device, quantize: str | None, exact
     return _Builder(model, Loader(device, exact), formats).weights()
 
 
+def load_layer(model: StoredModel, device: Device, index: int) -> Decoder:
+    """One layer alone, as it is stored."""
+    return _Builder(model, Loader(device), {}).decoder([index])
+
+
 def _formats(model: StoredModel, quantize: str) -> dict[str, str]:
     """For the matrices that are floats. In a mixture, they are as `numbamm quantize` has them."""
     floats = [
@@ -78,11 +83,14 @@ class _Builder:
             for rope in (described.rope, described.window_rope)
         }
 
-    def weights(self) -> Weights:
-        model, loader = self._model, self._loader
-        layers = [self._layer(f"blk.{n}", window) for n, window in enumerate(model.windows)]
+    def decoder(self, indices: Iterable[int]) -> Decoder:
+        model = self._model
+        layers = [self._layer(f"blk.{n}", model.windows[n]) for n in indices]
         heads = model.heads, model.kv_heads, model.head_size
-        decoder = Decoder(loader.device, layers, *heads, model.score_scale)
+        return Decoder(self._loader.device, layers, *heads, model.score_scale)
+
+    def weights(self) -> Weights:
+        loader, decoder = self._loader, self.decoder(range(self._model.layers))
         table, is_tied = self._matrix(EMBEDDING), HEAD not in self._entries
         head = loader.projection(table if is_tied else self._matrix(HEAD))
         is_shared = is_tied and isinstance(table, QuantizedArray)

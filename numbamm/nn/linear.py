@@ -209,6 +209,7 @@ class Linear(_Layer):
         format: str,
         *,
         importance: ArrayLike | None = None,
+        covariance: ArrayLike | None = None,
         bits: int | None = None,
         group_size: int | None = None,
     ) -> None:
@@ -218,7 +219,14 @@ class Linear(_Layer):
         """
         old = self._weight
         floats = on_host(self.dequantize() if isinstance(old, QuantizedArray) else old)
-        new = quantize(floats, format, importance=importance, bits=bits, group_size=group_size)
+        new = quantize(
+            floats,
+            format,
+            importance=importance,
+            covariance=covariance,
+            bits=bits,
+            group_size=group_size,
+        )
         self._weight = beside(old, new)
 
     def with_delta(
@@ -254,22 +262,31 @@ class Linear(_Layer):
         total = add_delta(call, weight, delta, format, importance, bits, group_size)
         return Linear(beside(weight, total), self._bias, exact=self._exact)
 
-    def begin_track_stats(self) -> None:
-        """Start measuring the inputs of `forward` and `gather_forward`, from any thread."""
+    def begin_track_stats(self, *, covariance: bool = False) -> None:
+        """Start measuring the inputs of `forward` and `gather_forward`, from any thread.
+
+        Parameters
+        ----------
+        covariance : bool
+            Whether to measure `quantize`'s `covariance`, and not its `importance`. That takes
+            8 K^2 bytes for each matrix.
+        """
+        covariance = flag(self._name("begin_track_stats"), "covariance", covariance)
         if self._stats is not None:
             raise ValueError(
                 f"{self._name('begin_track_stats')}: already tracking; call end_track_stats first"
             )
-        self._stats = InputStats(self._weight.shape)
+        self._stats = InputStats(self._weight.shape, covariance)
 
     def end_track_stats(self) -> NDArray[np.float64]:
-        """Stop measuring, and give `quantize`'s `importance`.
+        """Stop measuring, and give `quantize`'s `importance` or `covariance`.
 
         Returns
         -------
         float64 array of shape (K,), or (E, K) for experts
             The mean square of each input column. A matrix that saw no input gets zeros, which
-            `quantize` takes as equal importance.
+            `quantize` takes as equal importance. A covariance is the mean of `x.T @ x`, and has
+            one more axis of length K.
         """
         stats, self._stats = self._stats, None
         if stats is None:

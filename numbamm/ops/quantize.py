@@ -15,6 +15,7 @@ from ..formats.storage import Storage
 from ..formats.table import FORMATS, find_layout
 from .arguments import as_float_array, as_real_array, integer, native
 from .array import QuantizedArray
+from .compensation import checked_covariance, encode_compensated
 from .magnitudes import NVFP4_LIMIT, check_not_erased, with_nvfp4_scale
 
 # No column counts for less than this share of its group's most important one. A column that the
@@ -27,6 +28,7 @@ def quantize(
     format: str,
     *,
     importance: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
     bits: int | None = None,
     group_size: int | None = None,
 ) -> QuantizedArray:
@@ -40,6 +42,9 @@ def quantize(
         A name in `FORMATS`, in any case.
     importance : array of shape (K,), or (..., K) with a row for each matrix, optional
         How much each column's error counts, usually the mean square of its inputs.
+    covariance : array of shape (K, K), or (..., K, K) with one for each matrix, optional
+        Instead of `importance`: the mean of `x.T @ x` over the inputs. Each rounding error is then
+        made up for in the columns that follow, as in GPTQ. It may be singular.
     bits, group_size : int, optional
         affine and hqq take 2, 3, 4 (the default), 5, 6 or 8 bits, and hqq also 1. They, nf4, fp4
         and fp8 take groups of 32, 64 or 128; the default is 64, or 128 for fp8. Where a format
@@ -68,7 +73,10 @@ def quantize(
     weights = as_float_array("quantize", "w", w)
     if weights.ndim < 2:
         raise ValueError(f"quantize: w must have shape (..., N, K), got {weights.shape}")
-    encode = partial(_encode, layout, _priorities(layout, importance, weights.shape))
+    if importance is not None and covariance is not None:
+        raise ValueError("quantize: give importance or covariance, not both")
+    covariances = None if covariance is None else checked_covariance(covariance, weights.shape)
+    encode = partial(_encode, layout, _priorities(layout, importance, weights.shape), covariances)
     if not weights.size:
         return encode(weights)
     q = with_nvfp4_scale(encode, weights) if layout.name == "nvfp4" else encode(weights)
@@ -84,12 +92,20 @@ def weight_limits(layout: Layout) -> tuple[float, float]:
 
 
 def _encode(
-    layout: Layout, priorities: NDArray[np.float32], weights: NDArray[Any]
+    layout: Layout,
+    priorities: NDArray[np.float32],
+    covariances: NDArray[Any] | None,
+    weights: NDArray[Any],
 ) -> QuantizedArray:
     rows, columns = math.prod(weights.shape[:-1]), weights.shape[-1]
     panels = empty_panels(layout, rows, layout.blocks_in(columns))
     matrix = np.ascontiguousarray(weights, native(weights.dtype)).reshape(rows, columns)
-    if matrix.size and not encode_panels(layout, matrix, priorities, panels):
+    if covariances is None:
+        encode = partial(encode_panels, layout, matrix, priorities)
+    else:
+        priorities_for = partial(_priorities, layout, shape=matrix.shape)
+        encode = partial(encode_compensated, layout, matrix, covariances, priorities_for)
+    if matrix.size and not encode(panels):
         _refuse(layout, weights)
     return QuantizedArray._over(Storage(layout, panels), weights.shape)
 

@@ -190,7 +190,7 @@ def test_a_makers_codes_without_their_config_are_refused(refused, tmp_path):
         ("--fallback: can't write", "--format=q4_0 --fallback=q9"),
         ("'nf4' to GGUF, only to .safetensors", "--format=nf4"),
         ("'affine' to GGUF, only to .safetensors", "--format=q4_0 --override=*=affine"),
-        ("'iq2_s' to GGUF, as it is only ever read", "--format=iq2_s"),
+        ("'gptq' to GGUF, as it is only ever read", "--format=gptq"),
         ("PATTERN=FORMAT", "--format=q4_0 --override=q8_0"),
         ("no tensor matches 'attn_q'", "--format=q4_0 --override=attn_q=q8_0"),
         ("^numbamm quantize: q4_0 has bits=4, got 3", "--format=q4_0 --bits=3"),

@@ -1,3 +1,4 @@
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -115,6 +116,21 @@ def test_each_expert_has_its_own_importance(rng):
 def test_ternary_weights_are_kept_exactly(name, rng):
     w = rng.integers(-1, 2, (20, 512)) * 0.375
     np.testing.assert_array_equal(round_trip(w, name), w)
+
+
+@pytest.mark.parametrize(("name", "span", "unit"), [("iq2_s", 16, 1 / 8), ("iq3_s", 32, 1)])
+def test_no_point_of_a_grid_is_nearer_than_the_one_chosen(name, span, unit, rng):
+    w, importance = rng.standard_normal((4, 256)), rng.uniform(0.1, 1, 256)
+    blocks = nmm.quantize(w, name, importance=importance).to_blocks()
+    nibbles = blocks[:, -128 // span :, None] >> [0, 4] & 15
+    steps = blocks[:, :2].copy().view(np.float16) * (2 * nibbles.reshape(4, -1) + 1) * unit
+    maker = getattr(gguf.quants, name.upper())
+    maker.init_grid()
+    grid = maker.grid.reshape(maker.grid_shape)
+    runs = 4, -1, 1, grid.shape[1]
+    misses = abs(w).reshape(runs) - steps.repeat(span, axis=1).reshape(runs) * grid
+    least = (misses**2 * importance.reshape(runs[1:])).sum(axis=3).min(axis=2).sum()
+    assert (importance * (decode(blocks, name) - w) ** 2).sum() == pytest.approx(least, rel=1e-4)
 
 
 def test_stored_sums_are_the_blocks_sums(rng):

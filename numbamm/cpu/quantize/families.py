@@ -1,16 +1,18 @@
 """The encoders of nf4, fp4, fp8, MLX's affine format and HQQ. A block is one group."""
 
-import dataclasses
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...formats.layout import Layout
 from ...formats.small_floats import e4m3_magnitude
-from ..simd import Value, Var, isa, loop, maximum, minimum, nearest_int, where
-from ..strips import LANES
-from .block import Draft, at
+from ..simd import Value, loop, maximum, minimum, nearest_int, where
+from ..strips import Strip
+from .block import Draft
 from .ggml import LARGEST_WEIGHT, Encoder, half
-from .search import LARGEST_HALF, Best, Group, filled, ratio
+from .rounding import Rounded, filled, ratio
+from .search import LARGEST_HALF, Best
 
 _LARGEST_E4M3 = 448
 _LARGEST_ZERO_POINT = 1024  # up to here, a float16 tells neighbouring codes apart
@@ -33,10 +35,10 @@ def _table(draft: Draft) -> None:
 
 def _with_offset(draft: Draft) -> None:
     """affine stores `-offset` as its bias, and hqq stores `offset / d` as its zero point."""
-    uncentred, is_hqq = dataclasses.replace(draft.layout, zero=0), draft.layout.name == "hqq"
-    group = Group(uncentred, draft.weights, draft.importance, draft.group_size)
-    best = Best(filled(np.inf), filled(0), filled(0), filled(0))
-    for step, offset in group.plain(), group.fit():
+    group, is_hqq = draft.group(), draft.layout.name == "hqq"
+    best, (fitted, floor) = Best(filled(np.inf), filled(0), filled(0), filled(0)), group.fit()
+    choices = group.plain(), (fitted, floor)
+    for step, offset in itertools.chain(choices, group.alternatives(fitted, floor)):
         if is_hqq:
             step = maximum(step, abs(offset) / _LARGEST_ZERO_POINT)
         # A subnormal step that is rounded down would clip the weights, so try one rounded up too.
@@ -47,8 +49,7 @@ def _with_offset(draft: Draft) -> None:
     d, offset, stored = best.choice
     draft.strip.field("d").store(d)
     draft.strip.field("z" if is_hqq else "m").store(stored)
-    for place, _, _, code in group.columns(d, offset, as_codes=True):
-        (draft.codes + place).store(code)
+    draft.set_codes(0, d, offset)
     draft.write_codes()
 
 
@@ -61,25 +62,27 @@ def to_e4m3(value: Value) -> Value:
     return code.view(np.uint32) | value.view(np.uint32) >> 31 << 7
 
 
+class _ToE4m3:
+    width = 1
+
+    def __init__(self, strip: Strip) -> None:
+        self._strip = strip
+
+    def __call__(self, scaled: Sequence[Value], importance: Sequence[Value]) -> list[Rounded]:
+        code = to_e4m3(scaled[0])
+        size = e4m3_magnitude(self._strip, code)
+        return [Rounded(where(scaled[0] < 0, -size, size), code.view(np.int32))]
+
+
 def _fp8(draft: Draft) -> None:
     """Each scale in the top octave rounds the weights differently, so try a few."""
-    peak, best = Var(filled(0)), Best(filled(np.inf), filled(0))
-    for column in loop(draft.group_size):
-        peak.value = maximum(peak.value, abs(at(draft.weights, column).load(LANES)))
+    draft.rounding = _ToE4m3(draft.strip)
+    group, best = draft.group(), Best(filled(np.inf), filled(0))
+    least, most = group.extremes()
     for trial in loop(8):
-        d = peak.value / (_LARGEST_E4M3 - 32 * trial).to(np.float32)
-        inverse, error = ratio(1, d), Var(filled(0))
-        for column in loop(draft.group_size):
-            size = abs(at(draft.weights, column).load(LANES))
-            miss = isa.fma(-d, e4m3_magnitude(draft.strip, to_e4m3(size * inverse)), size)
-            error.value = isa.fma(
-                miss * at(draft.importance, column).load(LANES), miss, error.value
-            )
-        best.offer(error.value, d)
+        d = maximum(abs(least), abs(most)) / (_LARGEST_E4M3 - 32 * trial).to(np.float32)
+        best.offer(group.error(d, filled(0)), d)
     (d,) = best.choice
     draft.strip.field("d").store(d)
-    inverse = ratio(1, d)
-    for column in loop(draft.group_size):
-        code = to_e4m3(at(draft.weights, column).load(LANES) * inverse)
-        at(draft.codes, column).store(code.view(np.int32))
+    draft.set_codes(0, d, filled(0))
     draft.write_codes()

@@ -1,6 +1,7 @@
 """The encoders of GGUF's formats: fit the groups, then round the fits to what a block stores."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from ...formats.layout import Layout
 from ...formats.small_floats import e4m3_magnitude, half_e8m0
 from ..simd import Value, Var, constant, isa, loop, maximum, minimum, nearest_int, where
 from ..strips import LANES
-from .block import Draft, at
-from .search import LARGEST_HALF, Best, Group, filled, nearest, ratio, value_range
+from .block import Draft
+from .rounding import filled, nearest, ratio, value_range
+from .search import LARGEST_HALF, Best, Group, at
 
 LARGEST_WEIGHT = 1e15  # sums of its squares still fit a float32
 
@@ -43,7 +45,7 @@ def half(value: Value) -> Value:
     )
 
 
-def _half_beyond(value: Value) -> Value:
+def half_beyond(value: Value) -> Value:
     """The nearest float16, or the next one out where subnormal rounding would clip the weights."""
     near = half(value)
     outward = half(near + where(value < 0, filled(-(2.0**-24)), 2.0**-24))
@@ -54,10 +56,10 @@ def _choose_halves(draft: Draft) -> Value:
     """Set a block's float16 scale, any offset, and its codes. Returns the scale."""
     group = draft.group()
     (plain, floor), (fitted, fitted_floor) = group.plain(), group.fit()
-    choices = [(half(plain), floor), (_half_beyond(plain), floor), (half(fitted), fitted_floor)]
+    choices = [(plain, floor), (half_beyond(plain), floor), (fitted, fitted_floor)]
     best = Best(filled(np.inf), filled(0), filled(0))
-    for step, offset in choices:
-        best.offer(group.error(step, half(offset)), step, half(offset))
+    for step, offset in itertools.chain(choices, group.alternatives(fitted, fitted_floor)):
+        best.offer(group.error(half(step), half(offset)), half(step), half(offset))
     d, offset = best.choice
     draft.set_codes(0, d, offset)
     draft.strip.field("d").store(d)
@@ -82,10 +84,12 @@ def _two_levels(draft: Draft) -> None:
         widest.value = where(abs(step) > abs(widest.value), step, widest.value)
         deepest.value = maximum(deepest.value, offset)
     farthest = max(layout.scale_range, key=abs)
-    d, dmin = _half_beyond(widest.value / farthest), _half_beyond(deepest.value / farthest)
-    for index in loop(layout.groups):
-        step, offset = at(draft.scales, index).load(LANES), at(draft.minimums, index).load(LANES)
-        scale, least = _best_multiples(layout, draft.group(index), step, offset, d, dmin)
+    d, dmin = half_beyond(widest.value / farthest), half_beyond(deepest.value / farthest)
+    for index in draft.groups():
+        group = draft.group(index)
+        fitted = [at(numbers, index).load(LANES) for numbers in (draft.scales, draft.minimums)]
+        step, offset = group.fit() if draft.moves_weights else fitted
+        scale, least = _best_multiples(group, step, offset, d, dmin)
         at(draft.scales, index).store(scale - layout.scale_range[0])
         at(draft.minimums, index).store(least)
         draft.set_codes(index, d * scale, dmin * least)
@@ -96,16 +100,21 @@ def _two_levels(draft: Draft) -> None:
     draft.write_codes(*((reader, source, layout.groups) for reader, source in sources if reader))
 
 
-def _best_multiples(
-    layout: Layout, group: Group, step: Value, offset: Value, d: Value, dmin: Value
-) -> list[Value]:
+def _best_multiples(group: Group, step: Value, offset: Value, d: Value, dmin: Value) -> list[Value]:
     """The multiples of `d` and `dmin`, near a fitted step and offset, with the least error."""
+
+    def candidates() -> Iterator[tuple[Value, Value]]:
+        for scale_nudge in loop(2, start=-1):
+            scale = ratio(step, d) + scale_nudge.to(np.float32)
+            for nudge in loop(2, start=-1) if group.layout.minimums else [constant(0, np.intp)]:
+                yield scale, ratio(offset, dmin) + nudge.to(np.float32)
+        for other_step, other_offset in group.alternatives(step, offset):
+            yield ratio(other_step, d), ratio(other_offset, dmin)
+
     best = Best(filled(np.inf), filled(0), filled(0))
-    for scale_nudge in loop(2, start=-1):
-        scale = nearest(ratio(step, d) + scale_nudge.to(np.float32), *layout.scale_range)
-        for nudge in loop(2, start=-1) if layout.minimums else [constant(0, np.intp)]:
-            least = nearest(ratio(offset, dmin) + nudge.to(np.float32), *layout.scale_range)
-            best.offer(group.error(d * scale, dmin * least), scale, least)
+    for multiples in candidates():
+        scale, least = (nearest(multiple, *group.layout.scale_range) for multiple in multiples)
+        best.offer(group.error(d * scale, dmin * least), scale, least)
     return best.choice
 
 
@@ -156,7 +165,7 @@ def _nvfp4(draft: Draft) -> None:
     def step_of(byte: Value) -> Value:
         return Value.__mul__(e4m3_magnitude(draft.strip, byte), 0.5)
 
-    for index in loop(draft.layout.groups):
+    for index in draft.groups():
         group = draft.group(index)
         scale = 2 * group.plain()[0]
         near = where(

@@ -24,7 +24,7 @@ from ...io.orientation import transposed_weights
 from ...io.safetensors_writer import write_safetensors
 from ...io.saving import as_text, is_gguf
 from ..config import describe_config
-from ..stored import find_config, open_model
+from ..stored import StoredModel, find_config, open_model
 from .layout import gguf_contents, gguf_layout
 from .mixtures import needs_importance
 from .recipe import FLOATS, KEEP, Recipe, is_llama_cpp_model
@@ -52,6 +52,7 @@ class Conversion:
         self.target, self._recipe, self._importance = target, recipe, importance
         self.notes: dict[str, list[str]] = {}
         source, name = locate(where, filename, revision)
+        self._files = source, name
         self.metadata: Mapping[str, Any]
         if is_gguf(target) and not bare and _states_architecture(source, name):
             given = open_model(source, name)
@@ -72,6 +73,19 @@ class Conversion:
         if importance is not None:
             self._attach(importance)
 
+    def check_output(self, path: Path, *inputs: Path) -> None:
+        """Refuse a second file to write, if it is the target, the model, or one of `inputs`."""
+        source, name = self._files
+        if path.resolve() == self.target.resolve():
+            raise ValueError(f"{quoted(path)} can't be written twice; choose another name")
+        check_output(path, [*source.shards, source.fetch(name), *inputs])
+
+    def model(self) -> StoredModel:
+        """The model that `sources` are the tensors of, if it is one for llama.cpp that we run."""
+        if not (is_gguf(self.target) and is_llama_cpp_model(self.metadata)):
+            raise ValueError("--calibrate: OUT must be a .gguf file of a model, not bare tensors")
+        return gguf_layout(open_model(*self._files))
+
     def write(
         self,
         observe: Callable[[str, Tensor, Tensor], None],
@@ -81,7 +95,9 @@ class Conversion:
         mixture = self._recipe.mixture if is_llama_cpp_model(self.metadata) else None
         is_blind = self._importance is None and apply is Step.apply
         if mixture and is_blind and needs_importance(mixture):
-            raise ValueError(f"--format: {mixture} ruins a model unless it has --importance")
+            raise ValueError(
+                f"--format: {mixture} ruins a model unless it has --importance or --calibrate"
+            )
 
         def produce(name: str) -> Tensor:
             release_pages()  # those of the tensor before, which has been written by now

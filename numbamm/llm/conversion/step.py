@@ -31,7 +31,7 @@ class Step:
         row = replace(self, importance=None).apply(np.zeros((1, self.shape[-1]), np.float32))
         return math.prod(self.shape[:-1]) * row.nbytes
 
-    def apply(self, weights: NDArray[Any]) -> Tensor:
+    def apply(self, weights: NDArray[Any], covariance: NDArray[Any] | None = None) -> Tensor:
         if not self.is_quantized:
             with np.errstate(over="ignore", invalid="ignore"):
                 result = weights.astype(FLOATS[self.format])
@@ -40,6 +40,8 @@ class Step:
             return result
         importance = self.importance.for_tensor(self.name, self.shape) if self.importance else None
         try:
-            return quantize(weights, self.format, importance=importance, **self.options)
+            return quantize(
+                weights, self.format, importance=importance, covariance=covariance, **self.options
+            )
         except ValueError as error:
             raise ValueError(f"{quoted(self.name)}: {error}") from None
