@@ -82,10 +82,13 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
             peaks.value = maximum(peaks.value, magnitude_bits(given(column, RUN)))
         multiplier, factor = _row_scaling(lane_max(peaks.value))
         scaled_peaks = magnitude_bits(scaled(peaks.value.view(register_dtype(dtype))))
+        segment = size // scheme_for(layout).segments
         count, limit = list_outliers(
-            lambda column: scaled(given(column, RUN)), columns, scaled_peaks, outliers, room
+            lambda start: scaled(given(start, RUN)), columns, scaled_peaks, segment, outliers, room
         )
         for first in loop(blocks, step=batch // size):
+            for line in range(0, batch, 64 // dtype.itemsize):  # the next row
+                (row + columns + first * size + line).prefetch(level=2)
             values = scaled(given(first * size, batch))
             fields = _round(layout, where(magnitude_bits(values) > limit, 0, values))
             for block in range(batch // size):

@@ -29,8 +29,6 @@ from ..simd import (
 from ..strips import LANES, STRIPS, Strip
 
 RUN = 32  # values that are searched at a time
-# An outlier is this many times a typical peak. A trained model has about one in 4000 values.
-_TIMES_TYPICAL = 7
 OUTLIER_BYTES = 8  # its column as int32, and its value as float32
 
 
@@ -45,13 +43,19 @@ def magnitude_bits(values: Value) -> Value:
 
 
 def list_outliers(
-    run_at: Callable[[Value], Value], columns: Value, peaks: Value, out: Pointer, room: Value
+    run_at: Callable[[Value], Value],
+    columns: Value,
+    peaks: Value,
+    segment: int,
+    out: Pointer,
+    room: Value,
 ) -> tuple[Value, Value]:
     """List up to `room` of a row's outliers. Give their number, and the bits that they exceed.
 
     `run_at` gives `RUN` values from a column on, and `peaks` each lane's largest magnitude bits.
+    `segment` values will share a scale.
     """
-    limit, peak = Var(_limit(peaks)), lane_max(peaks)
+    limit, peak = Var(_limit(peaks, segment)), lane_max(peaks)
     count, scans = Var(constant(0, np.intp)), Var((peak > limit.value).to(np.intp))
     for _ in loop(scans):
         count.value = constant(0, np.intp)
@@ -72,11 +76,15 @@ def list_outliers(
     return count.value, limit.value
 
 
-def _limit(peaks: Value) -> Value:
-    """The mean of floats' bits is near their geometric mean, which a few outliers hardly move."""
+def _limit(peaks: Value, segment: int) -> Value:
+    """A multiple of the typical peak: greater where a value would harm fewer neighbours.
+
+    The mean of floats' bits is near their geometric mean, which a few outliers hardly move. In a
+    trained model, about one value in 4000 is 7 times that.
+    """
     occupied = maximum(lane_sum(where(peaks > 0, constant(1, np.int32), 0)), 1)
     typical = (lane_sum(peaks >> 8) // occupied << 8).view(np.float32)
-    return magnitude_bits(typical * _TIMES_TYPICAL)
+    return magnitude_bits(typical * (7 if segment > 32 else 14))
 
 
 def add_outlier(layout: Layout, outlier: Pointer, panel: Pointer, totals: Pointer) -> None:

@@ -40,6 +40,7 @@ from .scheme import scheme_for
 from .tiles import STREAMS, TASK_ROWS, TOTALS_STRIDE, add_expanded, add_packed
 
 _PACKED_COLUMNS = 128  # that one tile of rows takes, before the next reads the same weights
+_LEAD_BYTES = 1024  # by which prefetches stay more than a chunk ahead
 _SMALLEST_TASK = 1 << 19  # products: about ten microseconds
 _ROUNDED_PER_TASK = 1 << 14
 _SHAPES = isa.shapes
@@ -50,15 +51,17 @@ def plan_rounded(product: Product) -> Plan:
     layout, dtype, rows, skipped, width, columns, scale, add, threads = product
     blocks, room, work = layout.blocks_in(columns), most_outliers(columns), Workspace()
     is_packed = rows <= _most_packed_rows(layout)
-    tile_rows = _SHAPES.packed_rows if is_packed else scheme_for(layout).tile_rows
+    most_rows = _SHAPES.packed_rows if is_packed else scheme_for(layout).tile_rows
+    tile_rows = ceildiv(rows, ceildiv(rows, most_rows))  # a short tile has too few sums in flight
     chunk = _chunk_blocks(layout, rows, blocks)
     panel_count = ceildiv(skipped + width, PANEL_ROWS)
     edges, row_step = _share_out(rows, tile_rows, panel_count, columns, threads)
 
     panels, x, bias, out = arguments(4)
-    record_bytes = round_up(rows, tile_rows) * blocks * scheme_for(layout).record_size
+    record_bytes = (rows * blocks + most_rows) * scheme_for(layout).record_size  # a unit overreads
     rounded = [*map(work.take, (record_bytes, 8 * rows, 8 * rows, rows * room * OUTLIER_BYTES))]
-    step, parts = ceildiv(_ROUNDED_PER_TASK, columns), len(edges) - 1
+    # Whole tiles, because their rows share cache lines.
+    step, parts = round_up(ceildiv(_ROUNDED_PER_TASK, columns), tile_rows), len(edges) - 1
     rounding = round_rows(layout, dtype).job(
         ceildiv(rows, step), x, *rounded, rows, columns, room, tile_rows, step
     )
@@ -144,7 +147,7 @@ def _many_rows(layout: Layout) -> Callable[..., Pointer]:
     # Of each stream, for a group: all the passes over one chunk then fetch the whole of the next.
     share = panel_block_bytes(layout) * _SHAPES.quantized_panels // (layout.groups * STREAMS)
     fewest_passes = _most_packed_rows(layout) // scheme_for(layout).tile_rows + 1
-    lines = max(1, round(share / fewest_passes / 64))
+    needs_loop = share > 96 * fewest_passes
 
     @tile
     def many_rows(
@@ -161,7 +164,7 @@ def _many_rows(layout: Layout) -> Callable[..., Pointer]:
         fetched, pace = Var(constant(0, np.intp)), ceildiv(constant(share, np.intp), passes)
 
         def prefetch() -> None:
-            for line in range(0, 64 * lines, 64):
+            for line in loop(pace, step=64) if needs_loop else [0]:
                 for stream in range(STREAMS):
                     (coming + fetched.value + gap * stream + line).prefetch(level=2)
             fetched.value += pace
@@ -255,6 +258,7 @@ def _multiply(layout: Layout) -> Task:
                 is_last = start + length == blocks
                 source = panels + lead * panel_size + start * packed_size
                 coming = source + length * packed_size + is_last * (advance - 1) * panel_size
+                coming += _LEAD_BYTES * (advance == 1)
                 for part in range(ceildiv(streams, at_once)):
                     stream = part * at_once
                     taken = min(at_once, streams - stream)

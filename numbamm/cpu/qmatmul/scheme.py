@@ -38,9 +38,8 @@ class Scheme:
         self.peak = (255 - int(highest - lowest)) // 2 if self.pairs else 127  # of rounded x
         # A sum is a float already if it starts from the bits of `SHIFTER`, which spares an adder.
         # Taking `SHIFTER * d` off again is exact only if `d` has fewer digits than a float32.
-        is_short = self.unit == 1 and np.float32 not in [
-            layout.fields[n] for n in range(len(layout.fields))
-        ]
+        kinds = [layout.fields[name] for name in layout.fields.names or ()]
+        is_short = self.unit == 1 and np.float32 not in kinds
         self.is_shifted = bool(self.pairs) and layout.groups == 1 and is_short
         # With one scale for 256 activations, x would lose more than weights of 6 bits do.
         is_fine = layout.bits >= 6 and not layout.from_grid and not layout.dmin

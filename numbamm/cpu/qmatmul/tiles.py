@@ -25,8 +25,8 @@ from .squares import square_dots
 # A core reads memory fastest from several far-apart places, a few lines from each in turn.
 STREAMS = 4
 TASK_ROWS = 288
-# Floats from one panel's totals to the next one's. The extra rows put them in other cache sets.
-TOTALS_STRIDE = (TASK_ROWS + 8) * PANEL_ROWS
+# Floats from one panel's totals to the next one's. A task ends on a whole tile, so it may be taller.
+TOTALS_STRIDE = (TASK_ROWS + 24) * PANEL_ROWS
 _VISIT_BYTES = 512  # read from one stream, before the next
 _FETCH_AHEAD = 1024  # bytes, for every four rows
 
