@@ -12,7 +12,7 @@ import numbamm as nmm
 from .timing import print_table
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-FORMATS = "q4_0", "q4_k", "q5_k", "q6_k", "q8_0"
+FORMATS = "q4_0", "q4_k", "q5_k", "q6_k"
 _TOKENS = 256
 
 

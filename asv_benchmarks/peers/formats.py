@@ -13,4 +13,4 @@ OTHER_FORMATS = [
 
 
 def report() -> None:
-    print_formats(OTHER_FORMATS)
+    print_formats(OTHER_FORMATS, (1, 8, 256))

@@ -15,7 +15,6 @@ from . import ggml, onnx_runtime
 from .timing import memory_readers, multiply_each, print_table, race
 
 MAIN_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
-ROWS = 1, 8, 64, 256, 512
 SQUARE = 4096, 4096
 _BEYOND_CACHE = 200e6  # bytes of weights that products of a few rows rotate through
 
@@ -27,7 +26,7 @@ def compare(
 ) -> Iterator[Times]:
     """For each number of rows, the seconds that one product takes here and in each peer.
 
-    `all_peers` adds ONNX Runtime, and for one row the time that merely reading the weights takes.
+    For one row there is also the time that merely reading takes. `all_peers` adds ONNX Runtime.
     """
     layout, (width, columns), rng = LAYOUTS[name], shape, np.random.default_rng(0)
     kind, threads = layout.ggml_type, nmm.get_num_threads()
@@ -50,8 +49,8 @@ def compare(
             if all_peers and (bits := onnx_runtime.BITS.get(name)):
                 peers["onnx"] = onnx_runtime.Matmul(blocks, copies, bits, x, threads)
             products = {"ours": functools.partial(multiply_each, x, weights)}
-            readers, size = memory_readers() if all_peers and rows == 1 else ({}, 0)
-            times = race(products | peers | readers, rounds={1: 11, 8: 7}.get(rows, 5))
+            readers, size = memory_readers() if rows == 1 else ({}, 0)
+            times = race(products | peers | readers, rounds=5 if all_peers else 3)
             if readers:
                 times["read"] = min(map(times.pop, readers)) * copies * blocks.nbytes / size
             for label, peer in peers.items():
@@ -61,7 +60,7 @@ def compare(
         yield {label: seconds / copies for label, seconds in times.items()}
 
 
-def print_formats(names: Iterable[str], *, all_peers: bool = False) -> None:
+def print_formats(names: Iterable[str], batches: Sequence[int], *, all_peers: bool = False) -> None:
     """For each format and batch, the multiple of a peer's speed, with both rates."""
     ratios, shares = [], []
 
@@ -71,21 +70,19 @@ def print_formats(names: Iterable[str], *, all_peers: bool = False) -> None:
         return f"**{theirs / ours:.2f}** ({work / ours:.0f} / {work / theirs:.0f})"
 
     def lines(name: str) -> Iterator[list[str]]:
-        times = dict(zip(ROWS, compare(name, SQUARE, ROWS, all_peers=all_peers), strict=True))
-        ratios.extend(t["ggml"] / t["ours"] for rows, t in times.items() if rows != 256)
-        if all_peers:
-            shares.append(f"{name} {times[1]['read'] / times[1]['ours']:.0%}")
+        times = dict(zip(batches, compare(name, SQUARE, batches, all_peers=all_peers), strict=True))
+        ratios.extend(t["ggml"] / t["ours"] for t in times.values())
+        shares.append(f"{name} {times[1]['read'] / times[1]['ours']:.0%}")
         for key, peer in ("ggml", "ggml"), ("onnx", "ONNX Runtime"):
             if key in times[1]:
                 yield [name, peer, *(cell(name, n, t["ours"], t[key]) for n, t in times.items())]
 
-    header = "format", "peer", "1 row (GB/s)", *(f"{rows} rows (GOP/s)" for rows in ROWS[1:])
+    header = "format", "peer", "1 row (GB/s)", *(f"{rows} rows (GOP/s)" for rows in batches[1:])
     print_table(header, (line for name in names for line in lines(name)))
     mean = statistics.geometric_mean(ratios)
-    print(f"Geometric mean beside ggml, at 1, 8, 64 and 512 rows: {mean:.2f}\n")
-    if shares:
-        print(f"One row, as a share of the memory read rate: {', '.join(shares)}\n")
+    print(f"Geometric mean beside ggml: {mean:.2f}\n")
+    print(f"One row, as a share of the memory read rate: {', '.join(shares)}\n")
 
 
 def report() -> None:
-    print_formats(MAIN_FORMATS, all_peers=True)
+    print_formats(MAIN_FORMATS, (1, 8, 64, 512), all_peers=True)

@@ -1,23 +1,18 @@
-"""qmatmul beside ggml at Moshi 7B's other shapes, with 1, 8 and 256 rows."""
+"""qmatmul beside ggml at models' shapes, with 1, 8 and 512 rows."""
+
+import numbamm as nmm
 
 from .qmatmul import MAIN_FORMATS, compare
 from .timing import print_table
 
-# (N, K): the attention and gating matrices, the text head, and then the depformer's.
-SHAPES = (
-    (12288, 4096),
-    (22528, 4096),
-    (4096, 11264),
-    (32000, 4096),
-    (3072, 1024),
-    (1024, 1024),
-    (5632, 1024),
-    (1024, 2816),
-)
+# (N, K): from SmolLM2-360M, from Moshi's depformer, and from Llama 3 8B.
+SHAPES = (960, 960), (2560, 960), (960, 2560), (1024, 1024), (14336, 4096), (4096, 14336)
 
 
 def _cell(name: str, shape: tuple[int, int]) -> str:
-    return " / ".join(f"{t['ggml'] / t['ours']:.2f}" for t in compare(name, shape, (1, 8, 256)))
+    if shape[1] % nmm.FORMATS[name].block_size:  # ggml takes only whole blocks
+        return ""
+    return " / ".join(f"{t['ggml'] / t['ours']:.1f}" for t in compare(name, shape, (1, 8, 512)))
 
 
 def report() -> None:

@@ -82,6 +82,7 @@ def _read(streams: int) -> Task:
     return task
 
 
+@functools.cache
 def memory_readers() -> tuple[dict[str, Callable[[], object]], int]:
     """1, 4 or 8 streams a core and NumPy's matrix-vector product, and the bytes that each reads."""
     matrix, tasks = np.ones((16384, 8192 + 16), np.float32), get_num_threads()

@@ -45,6 +45,36 @@ class Qmatmul:
             nmm.qmatmul(self.x, q)
 
 
+class ModelShapes:
+    """A small model's matrices, and x with as many outliers as a trained model's."""
+
+    params = (["q4_0", "q5_0", "q4_k", "q6_k", "q8_0"], [(2560, 960), (960, 2560)], [8, 512])
+    param_names = ("format", "shape", "rows")
+
+    def setup(self, name: str, shape: tuple[int, int], rows: int) -> None:
+        self.q, self.x = nmm.quantize(_gaussian(*shape), name), _gaussian(rows, shape[1])
+        self.x[np.random.default_rng(1).random(self.x.shape) < 1 / 4000] = 25
+        nmm.qmatmul(self.x, self.q)
+
+    def time_qmatmul(self, name: str, shape: tuple[int, int], rows: int) -> None:
+        nmm.qmatmul(self.x, self.q)
+
+
+class Outlier:
+    """The error that one huge activation causes, where it faces a column of zeros."""
+
+    params = (["q4_0", "q6_k", "q8_0"],)
+    param_names = ("format",)
+    unit = "NMSE"
+
+    def track_error(self, name: str) -> float:
+        w, x = np.split(_gaussian(264, SIZE), [256])
+        w[:, 5], x[:, 5] = 0, 2000
+        q = nmm.quantize(w, name)
+        exact = nmm.qmatmul(x, q, exact=True)
+        return float(np.square(nmm.qmatmul(x, q) - exact).sum() / np.square(exact).sum())
+
+
 class OneMatrix:
     params = (ENCODABLE, [1, 256], [False, True])
     param_names = ("format", "rows", "exact")
