@@ -57,8 +57,8 @@ def bits(word: Any, first: int, count: int) -> Any:
 
 def planes(block: Block, field: str, index: int, width: int, run: int) -> Any:
     """Four values from a field whose runs of words fill their lowest `width` bits first."""
-    turn, place = divmod(index, run)
-    runs, plane = divmod(turn, 8 // width)
+    run_index, place = divmod(index, run)
+    runs, plane = divmod(run_index, 8 // width)
     return bits(block.word(field, runs * run + place), plane * width, width)
 
 
@@ -133,17 +133,17 @@ def write_words(
             yield word, chosen << shift if shift > 0 else chosen >> -shift
 
 
-def deal(words: NDArray[np.uint32], width: int, *, undo: bool = False) -> NDArray[np.uint32]:
-    """Deal each word's stream of `width`-bit values round its bytes, as `planes` reads them."""
-    tables = _deal_tables(width, undo)
-    dealt: NDArray[np.uint32] = np.bitwise_or.reduce(
+def interleave(words: NDArray[np.uint32], width: int, *, undo: bool = False) -> NDArray[np.uint32]:
+    """Spread each word's stream of `width`-bit values over its bytes, as `planes` reads them."""
+    tables = _interleave_tables(width, undo)
+    moved: NDArray[np.uint32] = np.bitwise_or.reduce(
         [table[words >> 8 * byte & 255] for byte, table in enumerate(tables)]
     )
-    return dealt
+    return moved
 
 
 @functools.cache
-def _deal_tables(width: int, undo: bool) -> NDArray[np.uint32]:
+def _interleave_tables(width: int, undo: bool) -> NDArray[np.uint32]:
     value, bit = np.divmod(np.arange(32), width)
     moves = value % 4 * 8 + value // 4 * width + bit
     if undo:

@@ -92,7 +92,7 @@ def _iq3_s_parts(bits: Bits) -> _Parts:
     return _Parts(indices, signs.reshape(32, 8), scales.reshape(8, 4))
 
 
-def _dealt(values: Bits) -> Bits:
+def _interleaved(values: Bits) -> Bits:
     """The bits of some values in the order in which `planes` reads them."""
     width = values.shape[1]
     return values.reshape(-1, 8 // width, 4, width).swapaxes(1, 2).ravel() if width else values
@@ -160,7 +160,7 @@ def _signed_grid(
     def recode(bits: Bits) -> Bits:
         indices, signs, scales = parts_of(bits[16:])
         low, high = indices[:, :8], indices[:, 8:]
-        parts = bits[:16], low, _dealt(high), _sign_words(signs), _dealt(scales)
+        parts = bits[:16], low, _interleaved(high), _sign_words(signs), _interleaved(scales)
         return np.concatenate(parts, axis=None)
 
     def high_bytes(block: Block, index: int) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._integers import ceildiv
-from .blocks import Block, NumpyBlocks, Reader, Word, deal
+from .blocks import Block, NumpyBlocks, Reader, Word, interleave
 from .recoding import Recoding
 
 
@@ -46,7 +46,7 @@ class Layout:
 
     recoding: Recoding | None = None  # from GGUF's bytes to those that `fields` describes
     fields: np.dtype[np.void]
-    streams: Mapping[str, int] = field(default_factory=dict)  # fields that are read after `deal`
+    streams: Mapping[str, int] = field(default_factory=dict)  # fields that are `interleave`d first
     block_size: int  # 32, 64, 128 or 256
     group_size: int = 32  # 16 or 32, unless there is `by_column`
 
@@ -158,7 +158,7 @@ class Layout:
             data = self.recoding.apply(data)
         records = data.copy().view(self.fields).reshape(-1)
         for name, width in self.streams.items():
-            records[name] = deal(records[name], width)
+            records[name] = interleave(records[name], width)
         block = NumpyBlocks(records)
         columns = [c for index in range(self.block_size // 4) for c in self.weights(block, index)]
         width = data.shape[1] // self.block_bytes * self.block_size

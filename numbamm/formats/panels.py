@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._integers import ceildiv
-from .blocks import Word, deal
+from .blocks import Word, interleave
 from .layout import Layout
 
 PANEL_ROWS = 16
 _CACHE_LINE = 64
-_HOMES = {1: "bytes", 2: "halves", 4: "words"}  # the parts of a panel's record, by element size
+_PARTS = {1: "bytes", 2: "halves", 4: "words"}  # the parts of a panel's record, by element size
 
 
 class PanelRows(NamedTuple):
@@ -57,22 +57,22 @@ def pack(layout: Layout, data: NDArray[np.uint8], panels: NDArray[np.void]) -> N
         data = layout.recoding.apply(data)
     blocks = np.ascontiguousarray(data).view(layout.fields)
     blocks = blocks.reshape(len(panels), PANEL_ROWS, panels.shape[1])
-    for name, (home, places) in _homes(layout).items():
-        values = blocks[name].view(panels.dtype[home].base)
+    for name, (part, places) in _field_places(layout).items():
+        values = blocks[name].view(panels.dtype[part].base)
         if name in layout.streams:
-            values = deal(values, layout.streams[name])
-        panels[home][:, :, places] = np.moveaxis(values, 1, -1)
+            values = interleave(values, layout.streams[name])
+        panels[part][:, :, places] = np.moveaxis(values, 1, -1)
 
 
 def unpack(layout: Layout, panels: NDArray[np.void], rows: NDArray[np.intp]) -> NDArray[np.uint8]:
     """The GGUF bytes of some rows."""
     blocks = np.empty((len(rows), panels.shape[1]), layout.fields)
     panel, lane = np.divmod(rows, PANEL_ROWS)
-    gathered = {home: panels[home][panel, ..., lane] for home in _HOMES.values()}
-    for name, (home, places) in _homes(layout).items():
-        values = gathered[home][:, :, places]
+    gathered = {part: panels[part][panel, ..., lane] for part in _PARTS.values()}
+    for name, (part, places) in _field_places(layout).items():
+        values = gathered[part][:, :, places]
         if name in layout.streams:
-            values = deal(values, layout.streams[name], undo=True)
+            values = interleave(values, layout.streams[name], undo=True)
         blocks[name] = values.view(layout.fields[name].base)
     data = blocks.view(np.uint8)
     return layout.recoding.apply(data, undo=True) if layout.recoding else data
@@ -80,10 +80,10 @@ def unpack(layout: Layout, panels: NDArray[np.void], rows: NDArray[np.intp]) -> 
 
 def offset_in_block(layout: Layout, field: str, index: int = 0) -> int:
     """Where the 16 rows' values of one element of a field start, in bytes."""
-    home, places = _homes(layout)[field]
-    parts: Any = _panel_record(layout).fields
+    part, places = _field_places(layout)[field]
+    record: Any = _panel_record(layout).fields
     place = places[index] if isinstance(places, list) else places
-    return int(parts[home][1] + place * PANEL_ROWS * layout.fields[field].base.itemsize)
+    return int(record[part][1] + place * PANEL_ROWS * layout.fields[field].base.itemsize)
 
 
 def _of_size(layout: Layout, size: int) -> list[Word]:
@@ -94,19 +94,19 @@ def _of_size(layout: Layout, size: int) -> list[Word]:
 def _panel_record(layout: Layout) -> np.dtype[np.void]:
     return np.dtype(
         [
-            (home, f"<u{size}", (len(_of_size(layout, size)), PANEL_ROWS))
-            for size, home in _HOMES.items()
+            (part, f"<u{size}", (len(_of_size(layout, size)), PANEL_ROWS))
+            for size, part in _PARTS.items()
         ]
     )
 
 
 @functools.cache
-def _homes(layout: Layout) -> dict[str, tuple[str, Any]]:
+def _field_places(layout: Layout) -> dict[str, tuple[str, Any]]:
     """For each field of a block, the part of a panel's record that holds it, and the places."""
-    homes = {}
+    found = {}
     for name in layout.fields.names or ():
         field = layout.fields[name]
         neighbours = _of_size(layout, field.base.itemsize)
         places = [neighbours.index((name, index)) for index in range(math.prod(field.shape))]
-        homes[name] = _HOMES[field.base.itemsize], places if field.shape else places[0]
-    return homes
+        found[name] = _PARTS[field.base.itemsize], places if field.shape else places[0]
+    return found

@@ -28,7 +28,7 @@ from ..simd import (
 )
 from ..strips import LANES, STRIPS, Strip
 from .results import store_results
-from .tiles import STREAMS
+from .sums import STREAMS
 
 FEW_ROWS = max(1, isa.registers // (2 * STREAMS * STRIPS))
 _FETCH_AHEAD = 1024  # bytes

@@ -14,7 +14,7 @@ from ..simd import Pointer, Value, isa, loop, when
 from ..simd.matrix_unit import MOST_ROWS, ROW_BYTES, MatrixUnit
 from .operands import Expanded, expanded_block_bytes
 from .scheme import scheme_for
-from .tiles import add_segment, cells_of
+from .sums import add_segment, cells_of
 
 # Registers 0 to 3 hold sums, by panel and plane. Two of each operand let loads run ahead.
 _X, _WEIGHTS = (4, 5), (6, 7)

@@ -4,8 +4,6 @@ A task takes some rows of x and a run of panels, `STREAMS` at a time. K is never
 so a result's bits don't depend on how the work is shared out.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -22,8 +20,6 @@ from ..simd import (
     Int64s,
     Pointer,
     Value,
-    Var,
-    cases,
     constant,
     isa,
     loop,
@@ -31,27 +27,28 @@ from ..simd import (
     tile,
 )
 from .activations import round_rows
-from .matrix_tile import add_by_unit, unit_for
+from .few_rows import few_rows_tile, most_packed_rows
+from .many_rows import many_rows_tile
+from .matrix_tile import unit_for
 from .operands import expand_block, expanded_block_bytes
 from .outliers import OUTLIER_BYTES, add_outlier, most_outliers
 from .product import Product
 from .results import store_results
 from .scheme import scheme_for
-from .tiles import STREAMS, TASK_ROWS, TOTALS_STRIDE, add_expanded, add_packed
+from .sums import STREAMS, TASK_ROWS, TOTALS_STRIDE
 
 _PACKED_COLUMNS = 128  # that one tile of rows takes, before the next reads the same weights
 _LEAD_BYTES = 1024  # by which prefetches stay more than a chunk ahead
 _SMALLEST_TASK = 1 << 19  # products: about ten microseconds
 _ROUNDED_PER_TASK = 1 << 14
-_SHAPES = isa.shapes
 
 
 def plan_rounded(product: Product) -> Plan:
     """A plan of (panels, x, bias, out)."""
     layout, dtype, rows, skipped, width, columns, scale, add, threads = product
     blocks, room, work = layout.blocks_in(columns), most_outliers(columns), Workspace()
-    is_packed = rows <= _most_packed_rows(layout)
-    most_rows = _SHAPES.packed_rows if is_packed else scheme_for(layout).tile_rows
+    is_packed = rows <= most_packed_rows(layout)
+    most_rows = isa.shapes.packed_rows if is_packed else scheme_for(layout).tile_rows
     tile_rows = ceildiv(rows, ceildiv(rows, most_rows))  # a short tile has too few sums in flight
     chunk = _chunk_blocks(layout, rows, blocks)
     panel_count = ceildiv(skipped + width, PANEL_ROWS)
@@ -74,19 +71,12 @@ def plan_rounded(product: Product) -> Plan:
     return Plan([rounding, multiplying], work.nbytes)
 
 
-def _most_packed_rows(layout: Layout) -> int:
-    """Up to here, decoding again for each tile costs less than a trip through scratch memory."""
-    if layout.groups > 1:
-        return 2
-    return _SHAPES.packed_rows * (1 if scheme_for(layout).planes else 3)
-
-
 def _chunk_blocks(layout: Layout, rows: int, blocks: int) -> int:
     """How many blocks of a panel all the rows meet, before the next blocks are read."""
-    if rows > _most_packed_rows(layout):
-        size = _SHAPES.quantized_panels * expanded_block_bytes(layout)
-        return ceildiv(blocks, ceildiv(blocks, max(1, _SHAPES.expanded_bytes // size)))
-    return blocks if rows <= _SHAPES.packed_rows else layout.blocks_in(_PACKED_COLUMNS)
+    if rows > most_packed_rows(layout):
+        size = isa.shapes.quantized_panels * expanded_block_bytes(layout)
+        return ceildiv(blocks, ceildiv(blocks, max(1, isa.shapes.expanded_bytes // size)))
+    return blocks if rows <= isa.shapes.packed_rows else layout.blocks_in(_PACKED_COLUMNS)
 
 
 def _share_out(
@@ -114,77 +104,12 @@ def _clear(totals: Pointer, rows: Value, panels: Value) -> None:
             place.store(constant(0, np.float32, PANEL_ROWS))
 
 
-def _few_rows(layout: Layout) -> Callable[..., None]:
-    """A tile of rows times some blocks of every stream's panel."""
-    record_size, packed_size = scheme_for(layout).record_size, panel_block_bytes(layout)
-    most_rows = min(_most_packed_rows(layout), _SHAPES.packed_rows)
-
-    @tile
-    def few_rows(
-        source: Pointer,
-        gap: Value,
-        streams: Value,
-        blocks: Value,
-        x: Pointer,
-        height: Value,
-        totals: Pointer,
-        spare: Pointer,
-    ) -> None:
-        for rows in cases(height, range(1, most_rows + 1)):
-            for block in loop(blocks):
-
-                def block_of(stream: Value | int, block: Value = block) -> Pointer:
-                    # A stream with no panel left repeats the last one, and is then ignored.
-                    return source + minimum(streams - 1, stream) * gap + block * packed_size
-
-                add_packed(layout, block_of, x + block * (rows * record_size), rows, totals, spare)
-
-    return few_rows
-
-
-def _many_rows(layout: Layout) -> Callable[..., Pointer]:
-    """A tile of rows times some expanded blocks. It prefetches, and returns how far that got."""
-    # Of each stream, for a group: all the passes over one chunk then fetch the whole of the next.
-    share = panel_block_bytes(layout) * _SHAPES.quantized_panels // (layout.groups * STREAMS)
-    fewest_passes = _most_packed_rows(layout) // scheme_for(layout).tile_rows + 1
-    needs_loop = share > 96 * fewest_passes
-
-    @tile
-    def many_rows(
-        expanded: Pointer,
-        blocks: Value,
-        x: Pointer,
-        height: Value,
-        totals: Pointer,
-        spare: Pointer,
-        coming: Pointer,
-        gap: Value,
-        passes: Value,
-    ) -> Pointer:
-        fetched, pace = Var(constant(0, np.intp)), ceildiv(constant(share, np.intp), passes)
-
-        def prefetch() -> None:
-            for line in loop(pace, step=64) if needs_loop else [0]:
-                for stream in range(STREAMS):
-                    (coming + fetched.value + gap * stream + line).prefetch(level=2)
-            fetched.value += pace
-
-        if scheme_for(layout).planes:
-            add_by_unit(layout, expanded, blocks, x, height, totals, spare, prefetch)
-        else:
-            for rows in cases(height, range(1, _SHAPES.quantized_rows + 1)):
-                add_expanded(layout, expanded, blocks, x, rows, totals, spare, prefetch)
-        return coming + fetched.value
-
-    return many_rows
-
-
 @kernel
 def _multiply(layout: Layout) -> Task:
     """`out = scale * x @ w.T + bias`, from panels and from what `round_rows` wrote."""
-    record_size, tile_panels = scheme_for(layout).record_size, _SHAPES.quantized_panels
+    record_size, tile_panels = scheme_for(layout).record_size, isa.shapes.quantized_panels
     packed_size, expanded_size = panel_block_bytes(layout), expanded_block_bytes(layout)
-    few_rows, many_rows = _few_rows(layout), _many_rows(layout)
+    few_rows, many_rows = few_rows_tile(layout), many_rows_tile(layout)
 
     @tile
     def expand(source: Pointer, gap: Value, panels: Value, blocks: Value, out: Pointer) -> None:
@@ -277,17 +202,19 @@ def _multiply(layout: Layout) -> Task:
                             coming = many_rows(
                                 expanded, length, x, height, sums, spare, coming, gap, passes
                             )
-                        for each in range(row, row + is_last * height):
-                            listed = outliers + each * room * OUTLIER_BYTES
-                            for place in range(taken):
-                                panel = lead + (stream + place) * apart
-                                cell = sums + place * TOTALS_STRIDE + (each - row) * PANEL_ROWS
-                                add_outliers(
-                                    listed, counts[each], panels + panel * panel_size, cell
-                                )
-                                left, factor = panel * PANEL_ROWS - skipped, factors[each] * scale
+                        for place in range(taken * is_last):
+                            panel = lead + (stream + place) * apart
+                            weights, left = (
+                                panels + panel * panel_size,
+                                panel * PANEL_ROWS - skipped,
+                            )
+                            for r in range(row, row + height):
+                                cell = sums + place * TOTALS_STRIDE + (r - row) * PANEL_ROWS
+                                listed = outliers + r * room * OUTLIER_BYTES
+                                add_outliers(listed, counts[r], weights, cell)
+                                factor = factors[r] * scale
                                 store_results(
-                                    cell, factor, bias, out, dtype_code, add, each, left, width
+                                    cell, factor, bias, out, dtype_code, add, r, left, width
                                 )
         if not is_packed:
             close_unit()
