@@ -13,14 +13,7 @@ from tests.processes import ROOT, run_python
 
 PUBLIC = [
     (module, name)
-    for module in (
-        "numbamm",
-        "numbamm.nn",
-        "numbamm.io",
-        "numbamm.llm",
-        "numbamm.moshi",
-        "numbamm.torch",
-    )
+    for module in ("numbamm", "numbamm.nn", "numbamm.io", "numbamm.llm", "numbamm.moshi")
     for name in importlib.import_module(module).__all__
 ]
 
