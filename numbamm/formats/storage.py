@@ -17,6 +17,7 @@ Packer: TypeAlias = Callable[[Layout, NDArray[np.uint8], NDArray[np.void]], None
 
 # The most that is held twice, as mapped pages and as panels. It gives every thread some work.
 _STEP_BYTES = 32 << 20
+_COPIED_STEP_BYTES = 1 << 20  # where rows are converted first, so that they stay in the cache
 
 
 class RowSource(NamedTuple):
@@ -28,6 +29,7 @@ class RowSource(NamedTuple):
     # What it reads from: arrays whose first axis advances with the rows, and any others.
     in_order: tuple[NDArray[Any], ...]
     scattered: tuple[NDArray[Any], ...] = ()
+    is_view: bool = False  # whether `read` of a slice makes no copy
 
     def check(self) -> None:
         """Raise FormatError if a file that the rows lie in has been overwritten."""
@@ -81,7 +83,7 @@ class Storage:
     ) -> "Storage":
         """Hold rows of blocks, given as uint8 (rows, bytes per row)."""
         blocks = data.shape[1] // layout.block_bytes
-        source = RowSource(len(data), blocks, data.__getitem__, (data,))
+        source = RowSource(len(data), blocks, data.__getitem__, (data,), is_view=True)
         storage = cls(layout, source, group_size, order)
         if not can_read_later(data):
             storage.panels(0, len(data))
@@ -100,7 +102,7 @@ class Storage:
             return layout.attach(blocks, scale[rows])
 
         if waiting:
-            return Storage(layout, waiting._replace(read=read))
+            return Storage(layout, waiting._replace(read=read, is_view=False))
         storage = Storage(layout, RowSource(len(scale), self.panels(0, 0).shape[1], read, ()))
         storage.panels(0, len(scale))
         return storage
@@ -138,7 +140,8 @@ class Storage:
 
     def _repack(self, source: RowSource, first: int, out: NDArray[np.void]) -> None:
         """Fill `out` with the panels from number `first` on."""
-        step, top = ceildiv(_STEP_BYTES, out[0].nbytes), first * PANEL_ROWS
+        step_bytes = _STEP_BYTES if source.is_view else _COPIED_STEP_BYTES
+        step, top = ceildiv(step_bytes, out[0].nbytes), first * PANEL_ROWS
         for start in range(0, len(out), step):
             panels, row = out[start : start + step], top + start * PANEL_ROWS
             rows = slice(row, min(row + len(panels) * PANEL_ROWS, source.rows))

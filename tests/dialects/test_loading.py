@@ -39,7 +39,7 @@ def test_each_layer_is_one_array_with_its_makers_values(model):
 def test_any_rows_in_any_steps_before_and_after_repacking(model, monkeypatch, rng):
     whole = {name: decode(q) for name, q in nmm.load(FIXTURES / model).items()}
     monkeypatch.setattr(repacking, "_STEP_WEIGHTS", 700)
-    monkeypatch.setattr(storage, "_STEP_BYTES", 1)
+    monkeypatch.setattr(storage, "_COPIED_STEP_BYTES", 1)
     for name, q in nmm.load(FIXTURES / model).items():
         for _ in range(2):
             for key in rng.integers(len(q), size=(2, 5)), -1, slice(1, None), slice(None, None, -2):

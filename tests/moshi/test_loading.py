@@ -131,7 +131,7 @@ def test_tensors_that_do_not_fit_the_config_are_named(tmp_path, changes, message
 
 
 def test_codes_without_their_scales_are_refused(tmp_path):
-    tensors = dict(nmm.load(FIXTURES / "moshi/pytorch.q8.safetensors"))
+    tensors = dict(nmm.load(FIXTURES / "moshi/pytorch.q8.safetensors", stored=True))
     del tensors["text_linear.weight_scb"]
     nmm.save(copy(tmp_path) / "model.safetensors", tensors)
     with pytest.raises(nmm.FormatError, match="must hold floats, got int8"):
