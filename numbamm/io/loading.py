@@ -73,11 +73,6 @@ def load(
     >>> tensors["w"], tensors.metadata["step"]
     (array([0., 1., 2.]), '7')
     """
-    if not isinstance(path_or_hub_id, str | os.PathLike):
-        raise TypeError(f"load: expected a path or a hub id, got {type(path_or_hub_id).__name__}")
-    for keyword, value in ("filename", filename), ("revision", revision):
-        if not isinstance(value, str | None):
-            raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
     source, name = locate(path_or_hub_id, filename, revision)
     contents = read_stored(source, name, source.fetch(name)) if stored else read_model(source, name)
     return Checkpoint(contents, source.shards)
@@ -87,6 +82,11 @@ def locate(
     where: str | os.PathLike[str], filename: str | None, revision: str | None
 ) -> tuple[Source, str]:
     """Where a model's files are, and which to open first."""
+    if not isinstance(where, str | os.PathLike):
+        raise TypeError(f"load: expected a path or a hub id, got {type(where).__name__}")
+    for keyword, value in ("filename", filename), ("revision", revision):
+        if not isinstance(value, str | None):
+            raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
     source, name = open_source(where, revision)
     if name is not None and filename is not None:
         given = quoted(os.fsdecode(where))
