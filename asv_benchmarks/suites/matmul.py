@@ -51,7 +51,7 @@ class Large(_Product):
 
 
 class Skinny(_Product):
-    params = LIBRARIES, DTYPES, [1, 2, 16], ["A B", "A B.T"]
+    params = LIBRARIES, DTYPES, [1, 2, 16, 64], ["A B", "A B.T"]
     param_names = "library", "dtype", "rows", "form"
 
     def setup(self, library: str, dtype: str, rows: int, form: str) -> None:
@@ -64,6 +64,26 @@ class Small(_Product):
 
     def setup(self, library: str, shape: tuple[int, ...]) -> None:
         self.prepare(library, "float32", shape, shape)
+
+
+class Backward:
+    params = ["q4_0", "q4_k", "q8_0"], [8, 64, 256]
+    param_names = "format", "rows"
+    timeout = 300
+
+    def setup(self, format: str, rows: int) -> None:
+        self.q = nmm.quantize(_operand((64, 4096), "float32"), format)[np.arange(4096) % 64]
+        self.g = _operand((rows, 4096), "float32")
+        try:
+            self.time_backward()
+        except TypeError:
+            raise NotImplementedError("this commit has no g @ q, so asv skips it") from None
+
+    def time_backward(self, *_: object) -> None:
+        nmm.matmul(self.g, self.q)
+
+    def peakmem_backward(self, *_: object) -> None:
+        self.time_backward()
 
 
 def _operand(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:

@@ -1,6 +1,9 @@
 """The dense plans that `nmm.matmul` alone doesn't reach, beside NumPy in float64."""
 
+import json
 import pickle
+import platform
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from ml_dtypes import bfloat16
 from numpy.lib.stride_tricks import sliding_window_view
 
 from numbamm.cpu import dense
+from tests.processes import run_python
 
 WEIGHT_DTYPES = [np.float32, np.float16, bfloat16]
 
@@ -78,3 +82,51 @@ def test_a_bias_is_added_before_rounding(rng, dtype, shape):
         layouts = [(array.dtype, array.shape, array.strides) for array in arrays]
         dense.plan_matmul(*layouts, np.dtype(dtype), 0.5, True, 2)(*arrays[:2], bias, arrays[2])
         assert np.array_equal(arrays[2], want)
+
+
+@pytest.mark.slow
+def test_amx_by_emulation():
+    chosen = "subnormal or test_dense and (i1 or bfloat16) or than_one and bfloat16 and shape3"
+    files = ["tests/ops/test_matmul.py", "tests/cpu/test_short_form.py"]
+    arguments = ["-qx", "-p", "no:cacheprovider", *files, "-k", chosen]
+    code = f"""
+        import sys, pytest
+        from numbamm.cpu import compiler
+        pytest.main({arguments}) and sys.exit("failed")
+        assert sum("multiply_matrices" in name for name in compiler._engines) == 2
+    """
+    run_python(code, NUMBAMM_ISA="amx-emulated")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 Linux")
+@pytest.mark.parametrize(
+    ("chosen", "cpu", "features", "instructions"),
+    [
+        ("amx", "sapphirerapids", "+amx-tile,+amx-int8,+amx-bf16", ["tdpbssd", "tdpbf16ps"]),
+        ("avx512-zen", "znver4", "+sse4a", ["vpdpbusd", "vdpbf16ps"]),
+    ],
+    ids=["amx", "zen"],
+)
+def test_the_real_target_gets_its_instructions(chosen, cpu, features, instructions):
+    extensions = "f", "bw", "dq", "vl", "vnni", "vbmi", "bf16"
+    features += ",+avx2,+fma,+f16c" + "".join(f",+avx512{name}" for name in extensions)
+    code = f"""
+        import ctypes, json, unittest.mock, llvmlite.binding as llvm, numpy as np
+        from ml_dtypes import bfloat16
+        with unittest.mock.patch.object(ctypes.CDLL, "syscall", lambda *_: 0, create=True):
+            from numbamm.cpu import compiler  # as if Linux had let it use AMX
+        from numbamm.cpu.dense import matmul
+
+        llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+        target = llvm.Target.from_triple("x86_64-unknown-linux-gnu")
+        llvm.initialize_native_asmparser()
+        compiler.target_machine = lambda: target.create_target_machine({cpu!r}, {features!r}, 3)
+        compiler.entry_address = lambda entry: entry
+        dtypes = [np.dtype(each) for each in (np.int8, np.int32, bfloat16, np.float32)]
+        found = (matmul._routines(a, a, sum, sum) for a, sum in (dtypes[:2], dtypes[2:]))
+        print(json.dumps([compiler.assembly(each[matmul.Path.PACKED].multiply) for each in found]))
+    """
+    output = run_python(code, NUMBA_CPU_FEATURES=features, NUMBAMM_ISA=chosen)
+    for assembly, instruction in zip(json.loads(output), instructions, strict=True):
+        assert assembly.count(instruction) >= 4

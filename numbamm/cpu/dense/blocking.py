@@ -12,10 +12,10 @@ from .sizes import LINE
 
 
 class Path(enum.Enum):
-    PACKED = enum.auto()
-    TALL = enum.auto()
-    DOTS = enum.auto()
-    SWEEPS = enum.auto()
+    PACKED = enum.auto()  # both operands in cache-sized blocks
+    TALL = enum.auto()  # the same tiles, on a narrow B and an A that is read once, where it lies
+    DOTS = enum.auto()  # a few rows times B's contiguous columns
+    SWEEPS = enum.auto()  # a few rows times B's contiguous rows
 
 
 class Shape(NamedTuple):
@@ -62,7 +62,10 @@ def _packed_blocks(
 ) -> Blocks:
     size, width = arithmetic.word_bytes, sizes.TILE_VECTORS * arithmetic.lanes
     height = sizes.MATRIX_ROWS if arithmetic.on_matrix_unit else sizes.TILE_ROWS
-    words = even_step(arithmetic.words(shape.depth), sizes.BLOCK_DEPTH[size], sizes.DEPTH_UNIT)
+    most_words = sizes.BLOCK_DEPTH[size]
+    if shape.rows <= sizes.SHALLOW_BLOCK_ROWS:
+        most_words //= arithmetic.word_depth
+    words = even_step(arithmetic.words(shape.depth), most_words, sizes.DEPTH_UNIT)
     panel_stride = _odd_lines((words + 1) * arithmetic.lanes * size)  # a spare word: see `backward`
     most_step = min(sizes.B_BLOCK_BYTES // (words * width * size), sizes.MOST_TILES_ACROSS) * width
     packed_a, a_stride = most_step // arithmetic.lanes * panel_stride, packed_row_bytes(arithmetic)

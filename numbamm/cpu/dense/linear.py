@@ -5,6 +5,7 @@ order, so its bits depend neither on the number of rows nor on the threads.
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ _FLOAT32 = np.dtype(np.float32)
 _ARITHMETIC = Arithmetic(_FLOAT32, _FLOAT32)
 _LANES = _ARITHMETIC.lanes
 _GROUP = STREAMS * _LANES  # outputs in a tile
+_UNROLL = 4
 _address = tile(address_of)
 
 
@@ -158,7 +160,7 @@ def _multiply_streams(
 ) -> None:
     """Rows of float32 times one group of a `PackedMatrix`, through the whole depth."""
     step_bytes = _LANES * dtype.itemsize
-    unroll = max(LINE // step_bytes, 1)
+    unroll = max(LINE // step_bytes, _UNROLL)
     passes = ceildiv(rows, STREAM_ROWS)
     pace = ceildiv(unroll * step_bytes, passes)
 
@@ -169,8 +171,8 @@ def _multiply_streams(
             return (streams[index].cast(dtype) + word * _LANES).load(_LANES)
 
         def fetch(_word: Value) -> None:
-            for stream in streams:
-                (stream + fetched.value).prefetch(sizes.FETCH_LEVEL)
+            for stream, line in itertools.product(streams, range(0, unroll * step_bytes, LINE)):
+                (stream + fetched.value + line).prefetch(sizes.FETCH_LEVEL)
             fetched.value += pace
 
         shape = _ARITHMETIC, height, STREAMS

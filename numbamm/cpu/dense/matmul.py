@@ -188,24 +188,15 @@ def _choose_path(
     routines: dict[Path, Routines], rows: int, columns: int, depth: int, a: View, b: View
 ) -> Path:
     tall = routines[Path.TALL]
-    is_deep = tall.arithmetic.words(depth) >= sizes.LEAST_TALL_DEPTH
-    if (
-        columns in sizes.TALL_COLUMNS
-        and rows >= 4 * columns
-        and is_deep
-        and _can_read(tall, a, depth)
-    ):
+    is_tall = columns in sizes.TALL_COLUMNS and rows >= 4 * columns and _can_read(tall, a, depth)
+    if is_tall and tall.arithmetic.words(depth) >= sizes.LEAST_TALL_DEPTH:
         return Path.TALL
     if rows <= sizes.SKINNY_ROWS and depth:
-        arithmetic = routines[Path.DOTS].arithmetic
+        lanes, word_depth = tall.arithmetic.lanes, routines[Path.DOTS].arithmetic.word_depth
         # Adding up a dot product's lanes costs more than packing B would, unless it is long.
-        is_long = depth >= max(arithmetic.lanes, 4 * rows) * arithmetic.word_depth
-        if b.row_stride == b.dtype.itemsize and is_long:
+        if b.row_stride == b.dtype.itemsize and depth >= max(lanes, 4 * rows) * word_depth:
             return Path.DOTS
-        if (
-            b.column_stride == b.dtype.itemsize
-            and columns >= sizes.SWEEP_VECTORS * arithmetic.lanes
-        ):
+        if b.column_stride == b.dtype.itemsize and columns >= sizes.SWEEP_VECTORS * lanes:
             return Path.SWEEPS
     return Path.PACKED
 
@@ -227,6 +218,7 @@ def _is_best_unpacked(a: View, path: Path, task: Shape) -> bool:
 def _routines(a: DType, b: DType, result: DType, out: DType) -> dict[Path, Routines]:
     """All that these dtypes can need, so that no new shape waits for the compiler."""
     wide, routines = Arithmetic.choose(a, b, result), {}
+    finisher = finish(Writer(wide, result, out))
     for path in Path:
         is_skinny = path in (Path.DOTS, Path.SWEEPS)
         arithmetic = wide if is_skinny else choose_narrow(a, b, result) or wide
@@ -238,13 +230,9 @@ def _routines(a: DType, b: DType, result: DType, out: DType) -> dict[Path, Routi
             pack_b, multiply = 0, (multiply_dots if path is Path.DOTS else multiply_sweeps)(for_b)
         else:
             pack_b = pack_lines(for_b, True, arithmetic.sum)
-            multiply = (multiply_matrices if arithmetic.on_matrix_unit else multiply_packed)(
-                arithmetic
-            )
-        pack_a, finisher = (
-            pack_lines(for_a, False, arithmetic.sum),
-            finish(Writer(wide, result, out)),
-        )
+            multiplier = multiply_matrices if arithmetic.on_matrix_unit else multiply_packed
+            multiply = multiplier(arithmetic)
+        pack_a = pack_lines(for_a, False, arithmetic.sum)
         routines[path] = Routines(arithmetic, pack_a, pack_b, multiply, finisher, is_a_plain)
     add_slices(wide)
     return routines

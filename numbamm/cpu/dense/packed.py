@@ -127,9 +127,8 @@ def multiply_packed(
     words = arithmetic.words(depth)
     operands = Band(a, a_stride, rows, words), Panels(b, panel_stride, columns, words)
     starts = stack(arithmetic.sum, TILE_ROWS) if arithmetic.flips_b else None
-    for band, panels, sums in tiles(
-        arithmetic, *operands, Sums(out, out_stride, fresh != 0), TILE_ROWS
-    ):
+    block = Sums(out, out_stride, fresh != 0)
+    for band, panels, sums in tiles(arithmetic, *operands, block, TILE_ROWS):
         if isinstance(arithmetic, ByteDots) and starts:
             with when(address_of(panels.start) == address_of(b)):  # the band's first tile
                 for row in loop(band.rows):
@@ -154,8 +153,8 @@ def _add_tile(
     starts: Pointer | None = None,
     most_vectors: int = TILE_VECTORS,
 ) -> None:
-    columns = panels.columns
-    lanes, size = arithmetic.lanes, arithmetic.word_bytes
+    """One register tile. Only the usual, full height is unrolled, which keeps compiling quick."""
+    columns, lanes, size = panels.columns, arithmetic.lanes, arithmetic.word_bytes
 
     def load_b(word: Value, index: int) -> Value:
         panel = (panels.start + panels.stride * index).cast(arithmetic.sum)
@@ -169,9 +168,8 @@ def _add_tile(
     for row in range(TILE_ROWS):
         for byte in *range(0, row_bytes, LINE), row_bytes - 1:
             sums.at(row, byte).start.prefetch()
-    with clipped(
-        arithmetic, (TILE_ROWS, most_vectors), sums, band.rows, columns, columns % lanes != 0
-    ) as target:
+    largest, is_ragged = (TILE_ROWS, most_vectors), columns % lanes != 0
+    with clipped(arithmetic, largest, sums, band.rows, columns, is_ragged) as target:
         for height in cases(band.rows, range(1, TILE_ROWS + 1)):
             for vectors in cases(ceildiv(columns, lanes), range(1, most_vectors + 1)):
                 is_usual = height == TILE_ROWS and most_vectors > 1

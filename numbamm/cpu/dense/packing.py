@@ -55,13 +55,13 @@ def pack_lines(
     done_lines, done_words = Var(constant(0, np.int64)), Var(constant(0, np.int64))
     with when(depth_stride == size):
         side = lanes if in_panels else 1
-        done_lines.value = lines // side * side
-        done_words.value = where(whole_words < lanes, 0, whole_words)
-        for line in loop(done_lines.value, step=side):
-            for start in loop(done_words.value, step=lanes):
-                word = minimum(start, whole_words - lanes)  # the last overlaps its neighbour
-                corner = source + line * line_stride + word * (word_depth * size)
-                runs = [corner + line_stride * index for index in range(side)]
+        done_lines.value, done_words.value = lines, where(whole_words < lanes, 0, whole_words)
+        for line in loop(lines, step=side):
+            # The last line fills up its square, and the last square overlaps its neighbour.
+            starts = [source + minimum(line + n, lines - 1) * line_stride for n in range(side)]
+            for first in loop(done_words.value, step=lanes):
+                word = minimum(first, whole_words - lanes)
+                runs = [start + word * (word_depth * size) for start in starts]
                 for run in runs:
                     (run + line_stride * _AHEAD).prefetch()
                 store([reader.along(run) for run in runs], line, word)
@@ -84,12 +84,10 @@ def pack_lines(
     for line in loop(lines, start=where(done_words.value == words, done_lines.value, 0)):
         for word in loop(words, start=where(line < done_lines.value, done_words.value, 0)):
             depths = [minimum(word * word_depth + n, depth - 1) for n in range(word_depth)]
-            value = reader.across(
-                [source + line * line_stride + n * depth_stride for n in depths], 0
-            )
+            runs = [source + line * line_stride + n * depth_stride for n in depths]
+            value = reader.across(runs, 0)
             if word_depth > 1:  # a last word that is short ends in zeros
-                spare_bits = (depths[0] + (word_depth - 1) - depths[-1]) * (32 // word_depth)
-                value = (
-                    value.view(np.uint32) << spare_bits.to(np.uint32) >> spare_bits.to(np.uint32)
-                ).view(arithmetic.sum)
+                missing = (word + 1) * word_depth - 1 - depths[-1]
+                mask = constant(0xFFFFFFFF, np.int64) >> missing * (32 // word_depth)
+                value = (value.view(np.uint32) & mask.to(np.uint32)).view(arithmetic.sum)
             place(line, word).store(value)

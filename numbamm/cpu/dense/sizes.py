@@ -4,15 +4,16 @@ from ..simd import isa
 
 LINE = 64  # bytes in a cache line
 CACHE_WAY = 4096  # rows that lie a multiple of this apart compete for one set of the first cache
-_IS_WIDE = isa.vector_bytes == LINE  # these were tuned on Zen 5, and the others on Zen 3
+_IS_WIDE = isa.vector_bytes == LINE  # AVX-512 is tuned on Zen 5, and the rest on Zen 3
 
-# The packed product. A tile's sums fill the registers, its rows of A stay in the first cache,
-# a block of B stays in the second, and a block of A takes the rest of the thread's scratch.
+# The packed product. A tile's sums fill the registers, a block of B stays in the second cache,
+# and a block of A takes the rest of the thread's scratch.
 TILE_ROWS, TILE_VECTORS = isa.shapes.dense_rows, isa.shapes.dense_vectors
 BLOCK_DEPTH = {4: 512, 8: 256}  # by the size of a word
 DEPTH_UNIT = 16  # steps are multiples of it: a panel of quantized rows, and a register of AMX
 B_BLOCK_BYTES = isa.shapes.second_cache * 3 // 8
 MOST_TILES_ACROSS = 64  # in a block of B
+SHALLOW_BLOCK_ROWS = 128  # so few wait for B, which comes sooner in shallow, wide blocks
 NARROW_BLOCK_ROWS = 32 * TILE_ROWS  # with one block of B, A is read once: keep it near
 UNPACKED_A_COLUMNS = 512  # a task up to so wide reads A where it lies
 CROWDED_A_COLUMNS = 64  # the same, where A's alignment slows that reading
@@ -23,7 +24,7 @@ MATRIX_ROWS = 32  # in a tile of the matrix unit, which is as wide
 # A deep A times a narrow B is a packed product too, which reads A once, where it lies.
 TALL_COLUMNS = range(isa.vector_bytes // 8 + 1, 129)
 LEAST_TALL_DEPTH, MOST_TALL_DEPTH = 256, 4096
-MOST_TALL_ROWS = 2048  # in a task
+MOST_TALL_ROWS = 1024  # in a task
 
 # The skinny products, which read B where it lies.
 SKINNY_ROWS = 16
@@ -36,9 +37,8 @@ SWEEP_VECTORS = 2 if _IS_WIDE else TILE_VECTORS
 WIDE_VECTORS = 4  # fewer rows than that leave registers for a wider tile
 BAND = 8  # rows of B that are read side by side: as many as one set of a cache holds
 IN_PLACE_SWEEP_DEPTH = 64  # up to this depth, sums are revisited too seldom to need the scratch
-FETCH_AHEAD, FETCH_LEVEL = (
-    (1024, 1) if _IS_WIDE else (384, 2)
-)  # bytes, and the cache that gets them
+FETCH_AHEAD = 1024 if _IS_WIDE else 384  # bytes
+FETCH_LEVEL = 1 if _IS_WIDE else 2  # the cache that gets them
 # One row's sweep of a large B is cut in depth, so that a thread reads B's rows from end to end.
 SLICED_BYTES = 4 << 20
 LEAST_SLICE_DEPTH, MOST_SLICES = 256, 16
@@ -56,4 +56,4 @@ PRODUCT_COST = 1000  # of one product in a batch, however small
 LEAST_DOT_COLUMNS = 256  # that pay for a task's packing of A
 THREAD_WORK = 1 << 18  # pays for a thread
 TASKS_PER_THREAD = 8  # where smaller tasks cost nothing
-STRAGGLING = 0.02  # the part of a task by which the last thread is expected to be late
+STRAGGLING = 0.1  # the part of a task by which the last thread is expected to be late
