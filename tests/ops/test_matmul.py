@@ -112,7 +112,7 @@ def test_more_than_one_block_on_any_thread_count(rng, set_threads, dtype, shape)
 
 
 @pytest.mark.parametrize("dtype", MAIN)
-@pytest.mark.parametrize("shape", [(4099, 1031), (520, 8100), (250_001, 17)])
+@pytest.mark.parametrize("shape", [(4099, 1031), (520, 8100), (130_001, 33)])
 def test_one_row_is_cut_in_depth_alike_on_any_thread_count(rng, set_threads, dtype, shape):
     x, w = random(rng, 2 * shape[0], dtype)[::-2], random(rng, shape, dtype)
     result, scale = (np.int32, None) if dtype is np.int8 else (dtype, 0.25)
