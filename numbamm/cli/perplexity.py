@@ -5,10 +5,10 @@ import argparse
 from tqdm import tqdm
 
 from ..io.files import quoted
+from ..io.text import read_text
 from ..llm.model import LanguageModel
 from ..llm.scoring import chunks_of, score
 from .run import add_language_model, load_language_model
-from .shared import read_text
 
 _USUAL_CONTEXT = 512
 

@@ -1,12 +1,8 @@
 """What the commands that open a model share."""
 
 import argparse
-import codecs
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from ..io.files import quoted
 from ..ops.threads import set_num_threads
 
 DEFAULT_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
@@ -29,16 +25,6 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 def set_threads(arguments: argparse.Namespace) -> None:
     if arguments.threads is not None:
         set_num_threads(arguments.threads)
-
-
-def read_text(name: str) -> str:
-    """A text file in UTF-8, or in UTF-16 with a byte order mark, with Unix's line ends."""
-    data = Path(os.path.expanduser(name)).read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{quoted(name)} is not UTF-8 text, at byte {error.start}") from None
 
 
 def print_table(rows: Sequence[Sequence[str]], text_columns: int) -> None:

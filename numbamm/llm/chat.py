@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from .._errors import FormatError
 from ..io.files import printable, quoted
+from ..ops.arguments import check_type
 from .encoders import BREAK
 from .tokenizer import Tokenizer
 
@@ -38,9 +39,10 @@ class ChatTemplate:
         except (TemplateError, RecursionError) as error:
             raise FormatError(f"the model's chat template is damaged: {printable(error)}") from None
 
-    def tokens(self, call: str, messages: Messages, options: Mapping[str, Any]) -> list[int]:
+    def tokens(self, call: str, messages: Messages, options: Mapping[str, Any] | None) -> list[int]:
         """The conversation so far, and the start of the assistant's turn."""
         _check(call, messages)
+        check_type(call, "chat_options", options := {} if options is None else options, Mapping)
         variables = {"add_generation_prompt": True, "tools": None, "documents": None}
         variables |= self._escaped({**options, "messages": messages})
         limit, parts = _MAX_TEMPLATE_TEXT + 16 * len(repr(variables)), []

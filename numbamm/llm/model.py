@@ -5,7 +5,7 @@ import os
 from collections import abc
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -138,7 +138,7 @@ class LanguageModel:
             raise TypeError(
                 f"encode: expected a str or a list of messages, got {type(text).__name__}"
             )
-        return self._template.tokens("encode", text, chat_options or {})
+        return self._template.tokens("encode", text, chat_options)
 
     def decode(self, tokens: ArrayLike, *, special: bool = True) -> str:
         """The text of some tokens, without the start token that `encode` adds.
@@ -254,6 +254,15 @@ class LanguageModel:
         """
         return step(self._network, list(sequences), tokens)
 
+    def __copy__(self) -> "LanguageModel":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "LanguageModel":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a LanguageModel can't be pickled; load it in the other process")
+
     def __repr__(self) -> str:
         model = self._network.description
         return f"<LanguageModel: {model.family.model_type}, {model.layers} layers of {model.width}>"
@@ -287,9 +296,9 @@ class LanguageModel:
                 f"{call}: a prompt is a str, or a list of messages or of tokens,"
                 f" got {type(prompt).__name__}"
             )
-        is_chat = not isinstance(prompt, str) and any(isinstance(m, Mapping) for m in prompt)
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt)
         if is_chat:
-            tokens = self._template.tokens(call, list(prompt), chat_options or {})
+            tokens = self._template.tokens(call, list(prompt), chat_options)
         elif isinstance(prompt, str):
             tokens = self.encode(prompt)
         else:

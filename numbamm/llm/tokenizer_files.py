@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..io.dialects.settings import Settings
 from ..io.files import printable, quoted, read_json, refusal
+from ..io.text import read_text
 from .encoders import Encoder, TableEncoder, pipeline_encoder
 from .vocabulary import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, SPACE, BytePairs, Kind, Rules, Vocabulary
 
@@ -80,7 +81,7 @@ class TokenizerFiles:
         from tokenizers import Tokenizer
 
         try:
-            self._pipeline = pipeline = Tokenizer.from_str(path.read_text("utf-8-sig"))
+            self._pipeline = pipeline = Tokenizer.from_str(read_text(path))
         except Exception as error:  # it raises no narrower class
             raise refusal(path, f"not a tokenizer: {printable(error)}") from None
         pipeline.no_truncation()
@@ -161,7 +162,7 @@ class TokenizerFiles:
 
     def _chat_template(self) -> str | None:
         if path := self._find("chat_template.jinja"):
-            return path.read_text("utf-8-sig")
+            return read_text(path)
         template = self._settings.get("chat_template")
         template = template or self._json("chat_template.json").get("chat_template")
         if isinstance(template, list):  # several, by name

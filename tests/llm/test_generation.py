@@ -1,6 +1,8 @@
 """`generate` and its kin, the checks of their arguments, and the two commands."""
 
+import copy
 import io
+import pickle
 import re
 import runpy
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +67,18 @@ def test_a_batch_gives_what_each_prompt_gives_alone(model, temperature):
     assert model.generate_many([]) == []
 
 
+def test_a_copy_of_a_model_and_its_sequence_still_belong_together(model):
+    twin, sequence = copy.deepcopy([model, model.start()])
+    assert twin.generate(CHAT, 3, sequence=sequence) == model.generate(CHAT, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_folder_that_was_edited_on_windows(model, encoding, tmp_path):
+    for file in altered("llama3", tmp_path).glob("*.j*"):
+        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+    assert LanguageModel.load(tmp_path).encode(CHAT) == model.encode(CHAT)
+
+
 def test_threads_share_a_model(model):
     with ThreadPoolExecutor(3) as pool:
         got = list(pool.map(lambda prompt: model.generate(prompt, 20), PROMPTS * 2))
@@ -125,6 +139,9 @@ def test_special_tokens_in_encode_and_decode(model):
         (lambda m: m.step([m.start()] * 2, [1, 2]), ValueError, "given twice"),
         (lambda m: m.step([LanguageModel.load(PATH).start()], [1]), ValueError, "another model"),
         (lambda m: m.generate(None), TypeError, "a prompt is"),
+        (lambda m: m.generate(CHAT, chat_options=3), TypeError, "chat_options"),
+        (lambda m: m.generate(np.array(3)), ValueError, "one axis"),
+        (pickle.dumps, TypeError, "can't be pickled"),
         (lambda m: m.generate([]), ValueError, "no tokens"),
         (lambda m: m.generate("a", -1), ValueError, "max_tokens"),
         (lambda m: m.generate("a", sampler=0.7), TypeError, "LogitsProcessor"),
