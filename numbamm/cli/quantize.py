@@ -12,13 +12,14 @@ from ..io.checkpoint import Tensor
 from ..io.files import printable
 from ..io.importance import write_imatrix
 from ..io.saving import is_gguf
+from ..io.text import read_text
 from ..llm.calibration.layers import Calibration
 from ..llm.calibration.text import DEFAULT_TOKENS, windows_of, write_windows
 from ..llm.conversion.plan import Conversion
 from ..llm.conversion.recipe import Recipe, writable_formats, writable_mixtures
 from ..llm.conversion.step import Step
 from .report import Report, print_notes
-from .shared import add_model, add_threads, print_table, read_text, set_threads
+from .shared import add_model, add_threads, print_table, set_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

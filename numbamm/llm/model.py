@@ -5,7 +5,7 @@ import os
 from collections import abc
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -298,7 +298,7 @@ class LanguageModel:
             )
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt)
         if is_chat:
-            tokens = self._template.tokens(call, list(prompt), chat_options)
+            tokens = self._template.tokens(call, cast(Messages, prompt), chat_options)
         elif isinstance(prompt, str):
             tokens = self.encode(prompt)
         else:
