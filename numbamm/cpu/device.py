@@ -97,9 +97,7 @@ class CpuDevice:
     def matmul(
         self, a: _Strided, b: _Strided, out: _Strided, dtype: np.dtype[Any], scale: float = 1.0
     ) -> Plan:
-        first, second, result = arguments(3)
-        plan = dense.plan_matmul(a, b, out, dtype, scale, False, thread_count())
-        return Plan(plan.on(first, second, None, result), plan.work_bytes)
+        return dense.plan_matmul(a, b, out, dtype, scale, False, thread_count())
 
     def linear(
         self,
@@ -234,5 +232,5 @@ def _plan_unpacked(
     a, out = ((dtype, (rows, n), (n * dtype.itemsize, dtype.itemsize)) for n in (columns, width))
     b, result = (stored, (columns, width), strides[::-1]), dtype if stored == dtype else sums
     plan = dense.plan_matmul(a, b, out, result, scale, has_bias, threads)
-    matrix, x, *rest = arguments(4)
-    return Plan(plan.on(x, matrix, *rest), plan.work_bytes)
+    matrix, x, bias, target = arguments(4)
+    return Plan(plan.on(x, matrix, target, bias), plan.work_bytes)

@@ -80,7 +80,7 @@ def test_a_bias_is_added_before_rounding(rng, dtype, shape):
             np.empty((m, n), dtype, order),
         )
         layouts = [(array.dtype, array.shape, array.strides) for array in arrays]
-        dense.plan_matmul(*layouts, np.dtype(dtype), 0.5, True, 2)(*arrays[:2], bias, arrays[2])
+        dense.plan_matmul(*layouts, np.dtype(dtype), 0.5, True, 2)(*arrays, bias)
         assert np.array_equal(arrays[2], want)
 
 

@@ -59,6 +59,7 @@ def test_floats(name, rng):
     np.testing.assert_array_equal(nmm.dequantize(q, np.float16), values.astype(np.float16))
     x = rng.standard_normal((29, 1000), np.float32)
     assert nmse(nmm.qmatmul(x, q, exact=True), x.astype(float) @ values.T) < 1e-10
+    assert nmse(x[:, :34] @ q[3:], x[:, :34].astype(float) @ values[3:]) < 1e-10
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from .slices import add_slices, cut_in_depth
 from .sweeps import multiply_sweeps
 
 ArrayLayout: TypeAlias = tuple[DType, tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
-_A, _B, _BIAS, _OUT = arguments(4)
+_A, _B, _OUT, _BIAS = arguments(4)
 
 
 class View(NamedTuple):
@@ -62,10 +62,10 @@ def plan_matmul(
     has_bias: bool,
     threads: int,
 ) -> Plan:
-    """A plan of (a, b, bias, out) for `out = scale * (a @ b) + bias`, computed as `result`.
+    """A plan of (a, b, out, bias) for `out = scale * (a @ b) + bias`, computed as `result`.
 
     Each array has at least two axes, and `out` overlaps neither itself nor an operand. The bias is
-    a float64 for each column.
+    a float64 for each column, and is left out unless `has_bias`.
     """
     lengths = out_layout[1]
     if 0 in lengths:

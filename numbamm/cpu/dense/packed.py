@@ -165,9 +165,10 @@ def _add_tile(
             (band.start + band.stride * (TILE_ROWS + row) + word * size).prefetch(2)
 
     row_bytes = most_vectors * lanes * size
-    for row in range(TILE_ROWS):
-        for byte in *range(0, row_bytes, LINE), row_bytes - 1:
-            sums.at(row, byte).start.prefetch()
+    with when(band.words > LINE // size):  # or else they would come too late
+        for row in range(TILE_ROWS):
+            for byte in *range(0, row_bytes, LINE), row_bytes - 1:
+                sums.at(row, byte).start.prefetch()
     largest, is_ragged = (TILE_ROWS, most_vectors), columns % lanes != 0
     with clipped(arithmetic, largest, sums, band.rows, columns, is_ragged) as target:
         for height in cases(band.rows, range(1, TILE_ROWS + 1)):

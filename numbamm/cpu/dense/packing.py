@@ -83,7 +83,8 @@ def pack_lines(
     # Scalars cover the edges, and all of a block that has no adjacent elements.
     for line in loop(lines, start=where(done_words.value == words, done_lines.value, 0)):
         for word in loop(words, start=where(line < done_lines.value, done_words.value, 0)):
-            depths = [minimum(word * word_depth + n, depth - 1) for n in range(word_depth)]
+            depths = [word * word_depth]
+            depths += [minimum(depths[0] + n, depth - 1) for n in range(1, word_depth)]
             runs = [source + line * line_stride + n * depth_stride for n in depths]
             value = reader.across(runs, 0)
             if word_depth > 1:  # a last word that is short ends in zeros
