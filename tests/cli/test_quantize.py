@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import subprocess
 import sys
@@ -288,7 +287,7 @@ def test_file_types_are_ggufs():
         assert re.fullmatch(rf"[A-Z]+_{name}(_S|_MOE)?", gguf.LlamaFileType(value).name, re.I)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="needs Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
 def test_peak_memory_does_not_follow_the_model(tmp_path, rng, suffix):
     w = rng.normal(size=(512, 1024)).astype(np.float32)
