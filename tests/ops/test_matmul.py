@@ -93,7 +93,14 @@ def test_random_shapes_and_strides(rng, dtype):
 @pytest.mark.parametrize("dtype", MAIN)
 @pytest.mark.parametrize(
     "shape",
-    [(3100, 400, 420), (900, 40, 3000), (1, 70001, 40), (16, 4099, 600), (2, 70, 33001)],
+    [
+        (3100, 400, 420),
+        (900, 40, 3000),
+        (1, 70001, 40),
+        (16, 4099, 600),
+        (2, 70, 33001),
+        (40, 9000, 170),
+    ],
 )
 def test_more_than_one_block_on_any_thread_count(rng, set_threads, dtype, shape):
     m, k, n = shape
@@ -307,7 +314,7 @@ def test_offsets_beyond_32_bits(tmp_path, rng):
 
 
 @needs_mprotect
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16, np.int8])
 def test_nothing_beyond_an_operand_is_read(rng, dtype):
     room = fenced(dtype, 1 << 18)
     room[:] = random(rng, len(room), dtype)
