@@ -57,7 +57,7 @@ def test_pytest_finds_every_example():
 def test_importing_loads_no_optional_package():
     code = """
         import sys, numbamm, numbamm.moshi, numbamm.cli
-        heavy = "torch cupy numba.cuda mpi4py huggingface_hub soundfile soxr sentencepiece"
+        heavy = "torch cupy numba.cuda mpi4py huggingface_hub soundfile av aiohttp sentencepiece"
         print([name for name in heavy.split() if name in sys.modules])
     """
     assert run_python(code) == "[]\n"

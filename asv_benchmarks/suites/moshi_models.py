@@ -117,8 +117,8 @@ def conversation(lm: MoshiLm, full: bool = False, **changes: Any) -> Callable[[]
 
 def fill_cache(state: MoshiGenState) -> None:
     """Noise in place of thousands of steps, for a state on the CPU that has taken one."""
-    assert state._runner
-    for ring in state._runner._stack._rings:
-        for array in ring.arrays:
-            array[...] = np.linspace(1, 2, array.shape[-1]).astype(array.dtype)
-    state._text.extend([state.config().text_pad_token] * ring.length)
+    assert state._memory
+    (cache,) = state._memory.caches
+    for rings in cache._rings:
+        rings._pages[...] = 0x3C  # about 1 in float16
+    state._text.extend([state.config().text_pad_token] * cache.length)

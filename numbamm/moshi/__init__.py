@@ -4,6 +4,18 @@ from ..nn.sampling import LogitsProcessor
 from .config import GenerateConfig
 from .lm import MoshiLm
 from .mimi import Mimi, MimiStream
-from .state import MoshiGenState
+from .state import MoshiGenState, step_many
+from .transcription import transcribe
+from .words import Word
 
-__all__ = ["GenerateConfig", "LogitsProcessor", "Mimi", "MimiStream", "MoshiGenState", "MoshiLm"]
+__all__ = [
+    "GenerateConfig",
+    "LogitsProcessor",
+    "Mimi",
+    "MimiStream",
+    "MoshiGenState",
+    "MoshiLm",
+    "Word",
+    "step_many",
+    "transcribe",
+]

@@ -45,11 +45,12 @@ _READ = {
     *("model_type", "lm_gen_config", "stt_config"),
 }
 # These say where files are, or repeat what the tensors show, or matter only in training.
+# Fine-tuning writes `lora` beside merged weights too; an adapter's own tensors are refused by name.
 _INERT = {
     *("moshi_name", "mimi_name", "mimi_config_name", "tokenizer_name", "model_id"),
     *("hidden_scale", "depformer_dim_feedforward", "extra_heads_num_heads", "extra_heads_dim"),
     *("quantize", "quantization", "depformer_context", "depformer_causal"),
-    *("gradient_checkpointing", "lora_rank", "lora_scaling"),
+    *("gradient_checkpointing", "lora", "lora_rank", "lora_scaling"),
 }
 _REFUSED = {
     "architectures": "transformers' layout; use Kyutai's PyTorch, candle or MLX files",
@@ -57,7 +58,6 @@ _REFUSED = {
     "demux_second_stream": "two text streams",
     "demux_second_text_stream": "two text streams",
     "tts_config": "text-to-speech models",
-    "lora": "unmerged LoRA weights",
     "lora_name": "unmerged LoRA weights",
     "norm_emb": "normalised embeddings",
     "bias_proj": "biased heads",
@@ -126,7 +126,7 @@ class Architecture:
         text_delay, *delays = _counts(config, "delays", self.streams + 1, _MAX_DELAY)
         if text_delay:
             raise config.refusal(f"delays[0] is {text_delay}, and delayed text is not supported")
-        self.delays = tuple(delays)
+        self.delays, self.codebooks = tuple(delays), max(self.slices, self.streams - self.slices)
         self.depformer = _depformer(config, self.slices) if self.slices else None
         self.conditioner = _conditioner(config)
         self.model_type: str = stated_type or _evident_type(self.slices, self.conditioner)

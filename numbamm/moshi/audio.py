@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
+import io
+import itertools
 import os
-import stat
+import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -14,13 +16,13 @@ from numpy.typing import ArrayLike, NDArray
 from .._errors import FormatError
 from ..io import atomic
 from ..io.files import printable, quoted
-from ..ops.arguments import as_float_array, integer
-from .mp3 import FRAME_SAMPLES, mp3_parts
-from .ogg import link_starts, ogg_parts
+from ..ops.arguments import as_float_array, integer_within
 
+STANDARD_INPUT = "-"
 _LEAST_RATE, _MOST_RATE = 100, 10_000_000
 _BLOCK_VALUES = 1 << 16  # also well below the size at which the Vorbis encoder overflows its stack
-_UNKNOWN_LENGTH = 1 << 48  # libsndfile says so with a huge number
+# Or else FFmpeg would study the first seconds of a pipe before it gave any.
+_LIVE_OPTIONS = {"analyzeduration": "1", "max_probe_packets": "1", "probesize": "4096"}
 _OUTPUT_FORMATS = {
     ".wav": ("WAV", "PCM_16"),
     ".flac": ("FLAC", "PCM_16"),
@@ -32,17 +34,19 @@ _MAX_WAV_SAMPLES = (1 << 31) - 64
 
 
 class AudioReader:
-    """An audio file of any rate, channels and sample type: WAV, FLAC, Ogg, MP3 and more.
+    """The sound of any file that FFmpeg reads, video included; or of a pipe, or of "-".
 
     Attributes
     ----------
     seconds : float or None
         The length that the file states, if it does.
+    is_live : bool
+        Whether it is a pipe, whose samples should be used as they come.
 
     Raises
     ------
     FormatError
-        The file is empty, is not audio, or (perhaps while it is read) is damaged.
+        The file is empty, has no sound, or (perhaps while it is read) is damaged.
 
     Examples
     --------
@@ -56,41 +60,44 @@ class AudioReader:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._soundfile, self._soxr = _extra("soundfile"), _extra("soxr")
-        self._path = _as_path("AudioReader", path)
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(self._open())
-            length, self._rate = file.frames, file.samplerate
-            if not _LEAST_RATE <= self._rate <= _MOST_RATE:
-                raise self._refusal(
-                    f"its rate is {self._rate} Hz, not {_LEAST_RATE} to {_MOST_RATE}"
-                )
-            links = link_starts(self._path) if file.format == "OGG" and self._path.is_file() else []
-            pieces = self._chained(links) if len(links) > 1 else self._whole(file)
-            self._pieces = stack.enter_context(contextlib.closing(pieces))
-            self._next = next(self._pieces, None)
-            if self._next is None:
-                raise self._refusal("it holds no samples, or its header was never finished")
+        self._av, self._path = require_extra("av"), _as_path("AudioReader", path)
+        with contextlib.ExitStack() as stack, self._refusing():
+            # With a file and no protocol, neither a name nor a playlist can be an address.
+            source = sys.stdin.fileno() if path == STANDARD_INPUT else str(self._path)
+            self._file = stack.enter_context(_File(source, closefd=isinstance(source, str)))
+            self.is_live = not self._file.seekable()
+            if not self.is_live and not os.fstat(self._file.fileno()).st_size:
+                raise self._refusal("the file is empty")
+            options = {"protocol_whitelist": "none"} | (_LIVE_OPTIONS if self.is_live else {})
+            container = self._av.open(self._file, "r", options=options, metadata_errors="ignore")
+            self._container = stack.enter_context(container)
+            if (stream := container.streams.best("audio")) is None:
+                raise self._refusal("it has no sound")
+            self._frames = stack.enter_context(contextlib.closing(self._decode(stream)))
+            self._first = next(self._frames, None)
+            if self._first is None:
+                raise self._refusal("it holds no samples")
             self._resources = stack.pop_all()
-        is_stated = length < _UNKNOWN_LENGTH and len(links) < 2
-        self.seconds: float | None = length / self._rate if is_stated else None
+        self.seconds: float | None = container.duration and container.duration / self._av.time_base
 
     def blocks(self, sample_rate: int, size: int) -> Iterator[NDArray[np.float32]]:
         """The mean of the channels at `sample_rate`, `size` samples at a time but for the last.
 
         A file is read only once.
         """
-        rate, size = _rate("blocks", sample_rate), integer("blocks", "size", size)
-        if size < 1:
-            raise ValueError(f"blocks: size must be at least 1, got {size}")
+        rate, size = _rate("blocks", sample_rate), integer_within("blocks", "size", size, 1)
         pieces, count = [], 0
-        for piece in self._resampled(rate):
-            pieces.append(piece)
-            count += len(piece)
-            if count >= size:
-                joined, whole = np.concatenate(pieces), count - count % size
-                yield from joined[:whole].reshape(-1, size)
-                pieces, count = [joined[whole:]], count - whole
+        with self._refusing():
+            for frame in self._resampled(rate):
+                channels = frame.to_ndarray().reshape(frame.samples, -1)
+                if not np.isfinite(channels).all():
+                    raise self._refusal("it holds NaN or infinity")
+                pieces.append(channels.mean(axis=1, dtype=np.float64).astype(np.float32))
+                count += frame.samples
+                if count >= size:
+                    joined, whole = np.concatenate(pieces), count - count % size
+                    yield from joined[:whole].reshape(-1, size)
+                    pieces, count = [joined[whole:]], count - whole
         if count:
             yield np.concatenate(pieces)
 
@@ -103,73 +110,53 @@ class AudioReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self) -> Any:
-        status = self._path.stat()
-        if not stat.S_ISFIFO(status.st_mode):  # a pipe can be opened only once
-            self._path.open("rb").close()  # libsndfile would say only "System error"
-            if stat.S_ISREG(status.st_mode) and not status.st_size:
-                raise self._refusal("the file is empty")
-        if self._path.suffix.lower() == ".raw":
-            raise self._refusal("raw samples don't state their rate or their type")
-        return self._decoder(_library_path(self._path))
+    def _decode(self, stream: Any) -> Generator[Any, None, None]:
+        for packet in self._container.demux(stream):
+            self._file.check()
+            # MP3 files have tags between their frames, and begin and end anywhere.
+            is_mp3 = stream.codec_context.name.startswith("mp3")
+            with contextlib.suppress(*[self._av.InvalidDataError] * is_mp3):
+                yield from packet.decode()
 
-    def _decoder(self, name_or_descriptor: str | bytes | int) -> Any:
-        class Sequential(self._soundfile.SoundFile):  # type: ignore[name-defined]
-            def seekable(self) -> bool:
-                """Else it seeks after each read, which damages MP3 and fails in unsized FLAC."""
-                return False
+    def _resampled(self, rate: int) -> Iterator[Any]:
+        """Files that were joined end to end may change their rate and their channels."""
+        frames = itertools.chain([self._first], self._frames)
+        for _, run in itertools.groupby(frames, lambda f: (f.rate, f.layout.name, f.format.name)):
+            resampler = self._av.AudioResampler("flt", rate=rate)
+            for frame in run:
+                _rate(f"reading {quoted(self._path)}", frame.rate)
+                yield from resampler.resample(frame)
+            yield from resampler.resample(None)
 
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
-            return Sequential(name_or_descriptor)
-        except self._soundfile.LibsndfileError as error:
-            # Of a damaged MP3, libsndfile says that it doesn't exist.
-            detail = "" if "not exist" in error.error_string else f" ({error.error_string})"
-            problem = f"it is damaged, or not WAV, FLAC, Ogg, MP3 or the like{detail}"
-            raise self._refusal(problem) from None
-
-    def _whole(self, file: Any) -> Generator[NDArray[np.float32], None, None]:
-        is_mp3 = file.subtype == "MPEG_LAYER_III" and file.format == "MP3" and self._path.is_file()
-        has_parts = False
-        for descriptor in mp3_parts(self._path) if is_mp3 else ():
-            try:
-                part = self._decoder(descriptor)
-            except FormatError:  # what looked like frames is some other data
-                break
-            has_parts = True
-            with part:
-                try:
-                    yield from self._mono(part, FRAME_SAMPLES)
-                except FormatError:
-                    if os.read(descriptor, 1):  # else only the last frame is cut, as is common
-                        raise
-        if not has_parts:
-            yield from self._mono(file, min(self._rate, _BLOCK_VALUES // file.channels))
-
-    def _chained(self, links: list[int]) -> Generator[NDArray[np.float32], None, None]:
-        for descriptor in ogg_parts(self._path, links):
-            with self._decoder(descriptor) as part:
-                yield from self._mono(part, min(self._rate, _BLOCK_VALUES // part.channels))
-
-    def _mono(self, file: Any, count: int) -> Iterator[NDArray[np.float32]]:
-        if file.samplerate != self._rate:
-            raise self._refusal(f"its rate changes from {self._rate} to {file.samplerate} Hz")
-        try:
-            while len(channels := file.read(count, "float32", always_2d=True)):
-                if not np.isfinite(channels).all():
-                    raise self._refusal("it holds NaN or infinity")
-                yield channels.mean(axis=1, dtype=np.float64).astype(np.float32)
-        except self._soundfile.LibsndfileError as error:
-            raise self._refusal(f"it is damaged or cut short ({error.error_string})") from None
-
-    def _resampled(self, rate: int) -> Iterator[NDArray[np.float32]]:
-        resampler = None if rate == self._rate else self._soxr.ResampleStream(self._rate, rate, 1)
-        while (piece := self._next) is not None:
-            self._next = next(self._pieces, None)
-            last = self._next is None
-            yield piece if resampler is None else resampler.resample_chunk(piece, last=last)
+            yield
+        except self._av.FFmpegError as error:
+            self._file.check()
+            raise self._refusal(
+                f"it is damaged, or not audio or video ({error.strerror})"
+            ) from None
 
     def _refusal(self, problem: str) -> FormatError:
         return FormatError(f"can't read audio from {quoted(self._path)}: {printable(problem)}")
+
+
+class _File(io.FileIO):
+    """FFmpeg can't pass on Ctrl-C from a read, so it ends the file and is raised later."""
+
+    _interrupt: KeyboardInterrupt | None = None
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        try:
+            return b"" if self._interrupt else super().read(size)
+        except KeyboardInterrupt as interrupt:
+            self._interrupt = interrupt
+            return b""
+
+    def check(self) -> None:
+        if self._interrupt:
+            raise self._interrupt
 
 
 @contextlib.contextmanager
@@ -190,7 +177,7 @@ def writing_audio(
     ...     os.path.getsize(f"{folder}/tone.wav")
     2044
     """
-    soundfile, target = _extra("soundfile"), _as_path("writing_audio", path)
+    soundfile, target = require_extra("soundfile"), _as_path("writing_audio", path)
     container, encoding = _output_format(target)
     rate = _rate("writing_audio", sample_rate)
 
@@ -241,12 +228,12 @@ def _check_room(draft: BinaryIO) -> None:
     os.ftruncate(descriptor, size)
 
 
-def _extra(module: str) -> Any:
+def require_extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:  # the latter where libsndfile itself is missing
         raise ImportError(
-            f"audio files need {module}: pip install 'numbamm[moshi]' ({printable(error)})"
+            f"this needs {module}: pip install 'numbamm[moshi]' ({printable(error)})"
         ) from error
 
 
@@ -262,7 +249,4 @@ def _library_path(path: Path) -> str | bytes:
 
 
 def _rate(call: str, sample_rate: Any) -> int:
-    rate = integer(call, "sample_rate", sample_rate)
-    if not _LEAST_RATE <= rate <= _MOST_RATE:
-        raise ValueError(f"{call}: sample_rate must be {_LEAST_RATE} to {_MOST_RATE}, got {rate}")
-    return rate
+    return integer_within(call, "sample_rate", sample_rate, _LEAST_RATE, _MOST_RATE)

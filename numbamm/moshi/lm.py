@@ -13,9 +13,12 @@ from ..formats.table import find_layout
 from ..io.files import quoted
 from ..io.reader import TensorReader
 from ..nn.loader import Loader
-from ..ops.arguments import as_indices
+from ..nn.programs import Programs
+from ..ops.arguments import as_indices, check_type
 from ..ops.gpu import Gpu, device_of
-from .opening import open_model
+from .batch import Batch
+from .mimi import Mimi
+from .opening import find_codec, open_model
 from .stored import StoredModel
 from .tokenizer import Tokenizer
 from .weights import Weights
@@ -36,6 +39,8 @@ class MoshiLm:
     __module__ = "numbamm.moshi"
     _stored: StoredModel
     _weights: Weights
+    _batches: Programs[Batch]
+    _origin: tuple[str, str | None]  # where it was loaded from, and the revision
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("get a MoshiLm from MoshiLm.load")
@@ -92,7 +97,12 @@ class MoshiLm:
             original, stored = stored, stored.quantized(layout.name)
             if stored.entries != original.entries and (folder := _cache_folder(cache)):
                 stored = stored.cached(folder, layout.name)
-        return cls._of(stored, device, exact)
+        lm, where = (
+            cls._of(stored, device, exact),
+            os.path.expanduser(os.fsdecode(folder_file_or_hub_id)),
+        )
+        lm._origin = os.path.abspath(where) if os.path.exists(where) else where, revision
+        return lm
 
     @classmethod
     def _of(cls, stored: StoredModel, device: Device, exact: bool) -> "MoshiLm":
@@ -100,6 +110,7 @@ class MoshiLm:
         reader = TensorReader(stored.path, stored.entries, stored.hint)
         lm._stored = stored
         lm._weights = Weights(stored.architecture, reader, Loader(device, exact))
+        lm._batches = Programs(functools.partial(Batch, stored.architecture, lm._weights), most=16)
         return lm
 
     @property
@@ -121,7 +132,7 @@ class MoshiLm:
     def decode_text(self, tokens: ArrayLike) -> str:
         """The text of some tokens, without padding. Each word brings the space before it.
 
-        The tokenizer is loaded on first use, and needs the `moshi` extra.
+        The tokenizer is loaded on first use.
         """
         start = self._stored.architecture.text_start
         ids = as_indices("decode_text", "tokens", tokens, start + 1)
@@ -142,6 +153,22 @@ class MoshiLm:
 
     def __deepcopy__(self, memo: Any) -> "MoshiLm":
         return self
+
+    def _codec(self, call: str, given: Mimi | None) -> Mimi:
+        """The codec that was given, or else the model's own, if it suits the model."""
+        model, mimi = self._stored.architecture, self._own_codec if given is None else given
+        check_type(call, "mimi", mimi, Mimi)
+        if mimi.codebook_size != model.audio_pad or mimi.codebooks < model.codebooks:
+            raise ValueError(
+                f"{call}: the codec has {mimi.codebooks} codebooks of {mimi.codebook_size} codes,"
+                f" and the model needs {model.codebooks} of {model.audio_pad}"
+            )
+        return mimi
+
+    @functools.cached_property
+    def _own_codec(self) -> Mimi:
+        own, codebooks = find_codec(*self._origin), self._stored.architecture.codebooks
+        return Mimi.load(own or "kyutai/mimi", codebooks, revision=own and self._origin[1])
 
     def _spelling(self, token: int) -> bytes:
         model = self._stored.architecture

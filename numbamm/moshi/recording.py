@@ -1,76 +1,90 @@
-"""A language model's pass over a recording: what each type of model hears, and when it ends."""
+"""A language model's pass over recordings: what each type of model hears, and when it ends."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .audio import AudioReader
-from .config import GenerateConfig
 from .lm import MoshiLm
 from .mimi import Mimi
 from .mimi.network import MOST_FRAMES
-from .runner import END_OF_TEXT
-from .state import MoshiGenState
+from .state import END_OF_TEXT, MoshiGenState, step_many
 
+Samples: TypeAlias = NDArray[np.float32]
 MOST_TRAILING_FRAMES = 750  # a minute, for a translation that never ends
 _STT_MARGIN_SECONDS = 1.0
 
 
-class Word(NamedTuple):
-    tokens: list[int]
-    start: int  # in steps
-    stop: int
+class Listener:
+    """A conversation with its codec's stream, and the frames that it has yet to step through."""
+
+    def __init__(self, state: MoshiGenState, mimi: Mimi) -> None:
+        self.state, self.stream = state, mimi.stream()
+        self.token = state.config().text_start_token
+        self.frames: deque[NDArray[np.int64]] = deque()
+
+
+def hear(mimi: Mimi, listeners: Sequence[Listener], samples: Sequence[Samples]) -> None:
+    encoded = mimi.encode_many([listener.stream for listener in listeners], samples)
+    for listener, codes in zip(listeners, encoded, strict=True):
+        listener.frames.extend(codes.T)
+
+
+def advance(lm: MoshiLm, listeners: Sequence[Listener]) -> None:
+    """Step each through its next frame."""
+    heard = [
+        each.frames.popleft()[: each.state.config().input_audio_codebooks] for each in listeners
+    ]
+    tokens = step_many(
+        lm, [each.state for each in listeners], [each.token for each in listeners], heard
+    )
+    for listener, token in zip(listeners, tokens, strict=True):
+        listener.token = token
+
+
+def with_silence(
+    lm: MoshiLm, mimi: Mimi, blocks: Iterable[Samples], silence: float = 0.0
+) -> Iterator[Samples]:
+    """Audio in whole frames, between the silences that the model needs, and `silence` s more."""
+    model, rate, total = lm._stored.architecture, mimi.sample_rate, 0
+    if model.model_type == "stt":
+        silence += model.text_delay_seconds + _STT_MARGIN_SECONDS
+    for part in _quiet(mimi, model.prefix_seconds * rate), blocks, _quiet(mimi, silence * rate):
+        for block in part:
+            total += len(block)
+            yield block
+    yield from _quiet(mimi, -total % mimi.frame_size)
 
 
 def converse(
-    lm: MoshiLm, state: MoshiGenState, mimi: Mimi, audio: AudioReader, silence: float
+    lm: MoshiLm, state: MoshiGenState, mimi: Mimi, audio: Iterable[Samples], silence: float
 ) -> Iterator[int]:
     """Step through the audio and `silence` seconds more, giving each text token as it comes."""
-    model, config, stream = lm._stored.architecture, state.config(), mimi.stream()
-    rate, block = mimi.sample_rate, MOST_FRAMES * mimi.frame_size
-    token = config.text_start_token
+    model, config, listener = lm._stored.architecture, state.config(), Listener(state, mimi)
 
-    def step(codes: NDArray[np.int64]) -> int:
-        nonlocal token
-        token = state.step(lm, token, codes[: config.input_audio_codebooks])
-        return token
+    def through(blocks: Iterable[Samples]) -> Iterator[int]:
+        for block in blocks:
+            hear(mimi, [listener], [block])
+            while listener.frames:
+                advance(lm, [listener])
+                yield listener.token
 
-    def hear(blocks: Iterable[NDArray[np.float32]]) -> Iterator[int]:
-        for pcm in blocks:
-            yield from map(step, stream.encode_step(pcm).T)
-
-    def quiet(samples: float) -> Iterator[NDArray[np.float32]]:
-        for left in range(round(samples), 0, -block):
-            yield np.zeros(min(left, block), np.float32)
-
-    if model.model_type == "stt":
-        silence += model.text_delay_seconds + _STT_MARGIN_SECONDS
-    yield from hear(quiet(model.prefix_seconds * rate))
-    yield from hear(audio.blocks(rate, block))
-    yield from hear(quiet(silence * rate))
-    yield from map(step, stream.flush().T)
+    yield from through(with_silence(lm, mimi, audio, silence))
     if model.model_type == "hibiki":  # it is told that the speaker has finished, and catches up
-        yield step(np.full(mimi.codebooks, config.audio_pad_token()))
+        listener.frames.append(np.full(mimi.codebooks, config.audio_pad_token()))
+        advance(lm, [listener])
+        yield listener.token
         for _ in range(MOST_TRAILING_FRAMES):
-            if token == END_OF_TEXT:
+            if listener.token == END_OF_TEXT:
                 break
-            yield from hear(quiet(mimi.frame_size))
+            yield from through(_quiet(mimi, mimi.frame_size))
     lag = max(model.delays[: config.generated_audio_codebooks], default=0)
-    yield from hear(quiet(lag * mimi.frame_size))
+    yield from through(_quiet(mimi, lag * mimi.frame_size))
 
 
-def words(tokens: Iterable[int], config: GenerateConfig) -> Iterator[Word]:
-    """Padding ends a word. The end-of-padding token is when one word stops and the next starts."""
-    ended: list[list[int]] = [[]]
-    start = step = 0
-    for step, token in enumerate(tokens, 1):
-        if token == config.text_eop_token:
-            yield from (Word(word, start, step) for word in ended if word)
-            ended, start = [[]], step
-        elif token != config.text_pad_token:
-            ended[-1].append(token)
-        elif ended[-1]:
-            ended.append([])
-    yield from (Word(word, start, step) for word in ended if word)
+def _quiet(mimi: Mimi, samples: float) -> Iterator[Samples]:
+    block = MOST_FRAMES * mimi.frame_size
+    for left in range(round(samples), 0, -block):
+        yield np.zeros(min(left, block), np.float32)

@@ -1,16 +1,42 @@
-"""`MoshiGenState`: the table of delayed codes, and the step that fills it."""
+"""`MoshiGenState`: the table of delayed codes, and the steps that fill it."""
 
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._interrupts import uninterrupted
+from ..nn.decoder import Cache
 from ..nn.sampling import LogitsProcessor
-from ..ops.arguments import as_indices, check_type, integer, integer_within
+from ..ops.arguments import as_columns, as_indices, check_type, integer, integer_within
+from .batch import Kind, Request, Result
 from .config import GenerateConfig
 from .lm import MoshiLm
-from .runner import Runner
+
+END_OF_TEXT = 2
+_CALL = "MoshiGenState"
+
+
+class _Memory:
+    """What a conversation keeps for one model: its KV caches, and what is added to each input."""
+
+    def __init__(self, lm: MoshiLm, config: GenerateConfig) -> None:
+        _check_fit(lm, config)
+        model, weights, is_guided = lm._stored.architecture, lm._weights, config.guidance != 1
+        given = (config.condition, config.negative_condition)[: 1 + is_guided]
+        self.lm, self.conditions = lm, np.zeros((len(given), model.shape.width), np.float32)
+        for row, value in zip(self.conditions, given, strict=True):
+            row[:] = weights.condition(_CALL, value)
+        usual = np.float32 if weights.is_float32 else np.float16
+        dtype = np.dtype(usual if config.cache_dtype is None else config.cache_dtype)
+        self.caches = [
+            Cache(weights.decoder, config.context or model.context, dtype, 1) for _ in given
+        ]
+        self.kind = Kind(
+            config.total_audio_codebooks(), config.generated_audio_codebooks, dtype, is_guided
+        )
 
 
 class MoshiGenState:
@@ -50,8 +76,8 @@ class MoshiGenState:
         check_type("MoshiGenState", "config", config, GenerateConfig)
         _check_settings("MoshiGenState", max_steps, text_lp, audio_lp)
         self._config, self._delays = config, config._delays()
-        self._runner: Runner | None = None
-        self._logits: NDArray[np.float32] | None
+        self._memory: _Memory | None = None
+        self._last: Result | None
         self._start(max_steps, text_lp, audio_lp)
 
     def config(self) -> GenerateConfig:
@@ -67,15 +93,15 @@ class MoshiGenState:
 
     def last_text_logits(self) -> NDArray[np.float32] | None:
         """The last step's, after guidance and before the sampler; None before the first."""
-        return None if self._logits is None else self._logits.copy()
+        return None if self._last is None else self._last.text_logits.copy()
 
     def last_extra_heads(self) -> NDArray[np.float32] | None:
         """The last step's probabilities, (heads, classes), from an STT model's voice activity
         heads. Other models have 0 heads. None before the first step.
         """
-        if self._runner is None or not self._text:
+        if self._memory is None or self._last is None:
             return None
-        scores = (self._runner.lm._weights.extra_heads * self._runner.hidden()).sum(axis=-1)
+        scores = (self._memory.lm._weights.extra_heads * self._last.hidden).sum(axis=-1)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
@@ -111,49 +137,7 @@ class MoshiGenState:
         int
             The text token.
         """
-        check_type("step", "lm", lm, MoshiLm)
-        config, model, step = self._config, lm._stored.architecture, self.step_idx()
-        if self._runner is not None and self._runner.lm is not lm and step:
-            raise ValueError("step: this conversation began with another model; reset it first")
-        if self._max_steps is not None and step >= self._max_steps:
-            raise ValueError(
-                f"step: all {self._max_steps} of max_steps have been taken; reset the state, or"
-                " give max_steps=None for no end"
-            )
-        runner = self._runner_for(lm)
-        text_token = _token("text_token", text_token, model.text_start + 1)
-        if force_text_token is not None:
-            force_text_token = _token("force_text_token", force_text_token, model.text_vocabulary)
-        heard = as_indices("step", "input_audio", input_audio, config.audio_vocab_size)
-        if heard.shape != (config.input_audio_codebooks,):
-            raise ValueError(
-                f"step: input_audio must be one frame of {config.input_audio_codebooks} codes,"
-                f" got shape {heard.shape}"
-            )
-
-        pad = config.audio_pad_token()
-        inputs = [
-            self._row(step - 1 - delay)[column] if step > delay else pad
-            for column, delay in enumerate(self._delays)
-        ]
-        logits = runner.text_logits(step, text_token, inputs)
-        text = force_text_token
-        if text is None:
-            text = self._text_lp.sample(logits, self._words, config.text_pad_token)
-            text = _token("the sampled token", text, len(logits))
-        drawn = [text]
-        for index in range(config.generated_audio_codebooks):
-            code = self._audio_lp.sample(runner.audio_logits(index, drawn[-1]))
-            drawn.append(_token("the sampled code", code, pad))
-
-        self._row(step)[len(drawn) - 1 :] = heard.tolist()
-        for column, code in enumerate(drawn[1:]):
-            self._row(max(step - self._delays[column], 0))[column] = code
-        if text not in (config.text_pad_token, config.text_eop_token, config.text_start_token):
-            self._words.append(text)
-        self._runner, self._logits = runner, logits
-        self._text.append(text)
-        return text
+        return _step("step", lm, [self], [text_token], [input_audio], [force_text_token])[0]
 
     def reset(
         self,
@@ -165,7 +149,7 @@ class MoshiGenState:
         """Start again with this model, limit and samplers. The same model keeps its buffers."""
         check_type("reset", "lm", lm, MoshiLm)
         _check_settings("reset", max_steps, text_lp, audio_lp)
-        self._runner = self._runner_for(lm)
+        self._memory = self._memory_for(lm)
         self._start(max_steps, text_lp, audio_lp)
 
     def _start(
@@ -173,21 +157,146 @@ class MoshiGenState:
     ) -> None:
         self._max_steps, self._text_lp, self._audio_lp = max_steps, text_lp, audio_lp
         self._text, self._words = array("i"), array("i")
-        self._logits = None
+        self._last = None
         # A row is a frame in real time, the model's codes first. Only the latest are read.
         self._frames = [[0] * len(self._delays) for _ in range(max(self._delays, default=0) + 2)]
 
     def _row(self, frame: int) -> list[int]:
         return self._frames[frame % len(self._frames)]
 
-    def _runner_for(self, lm: MoshiLm) -> Runner:
-        if self._runner is not None and self._runner.lm is lm:
-            return self._runner
-        return Runner(lm, self._config)
+    def _memory_for(self, lm: MoshiLm) -> _Memory:
+        is_known = self._memory is not None and self._memory.lm is lm
+        return self._memory if self._memory and is_known else _Memory(lm, self._config)
+
+    def _request(
+        self, call: str, lm: MoshiLm, text: Any, audio: ArrayLike, forced: Any
+    ) -> tuple[_Memory, Request, list[int]]:
+        """The next step, checked, and the user's codes. Nothing changes."""
+        config, model, step = self._config, lm._stored.architecture, self.step_idx()
+        if self._memory is not None and self._memory.lm is not lm and step:
+            raise ValueError(f"{call}: this conversation began with another model; reset it first")
+        if self._max_steps is not None and step >= self._max_steps:
+            raise ValueError(
+                f"{call}: all {self._max_steps} of max_steps have been taken; reset the state, or"
+                " give max_steps=None for no end"
+            )
+        memory, text = (
+            self._memory_for(lm),
+            integer_within(call, "text_token", text, 0, model.text_start),
+        )
+        if forced is not None:
+            forced = integer_within(call, "force_text_token", forced, 0, model.text_vocabulary - 1)
+        codes = as_indices(call, "input_audio", audio, config.audio_vocab_size)
+        if codes.shape != (config.input_audio_codebooks,):
+            raise ValueError(
+                f"{call}: input_audio must be one frame of {config.input_audio_codebooks} codes,"
+                f" got shape {codes.shape}"
+            )
+        if text == END_OF_TEXT and model.model_type == "hibiki":  # the speaker may yet go on
+            text = model.text_pad
+        delayed = [
+            self._row(step - 1 - delay)[column] if step > delay else config.audio_pad_token()
+            for column, delay in enumerate(self._delays)
+        ]
+        request = Request(
+            *(memory.caches, step, [text, *delayed], memory.conditions, config.guidance),
+            *(self._text_lp, self._audio_lp, self._words, config.text_pad_token, forced),
+        )
+        return memory, request, codes.tolist()
+
+    def _commit(self, memory: _Memory, result: Result, codes: list[int]) -> None:
+        config, step, (text, *spoken) = self._config, self.step_idx(), result.tokens
+        self._row(step)[len(spoken) :] = codes
+        for column, code in enumerate(spoken):
+            self._row(max(step - self._delays[column], 0))[column] = code
+        if text not in (config.text_pad_token, config.text_eop_token, config.text_start_token):
+            self._words.append(text)
+        self._memory, self._last = memory, result
+        self._text.append(text)
 
 
-def _token(name: str, value: Any, count: int) -> int:
-    return integer_within("step", name, value, 0, count - 1)
+def step_many(
+    lm: MoshiLm,
+    states: Iterable[MoshiGenState],
+    text_tokens: Iterable[int],
+    input_audio: Iterable[ArrayLike],
+    force_text_tokens: Iterable[int | None] | None = None,
+) -> list[int]:
+    """`MoshiGenState.step` for each state, in one pass over the weights.
+
+    On the CPU each gives the same bits as it does alone. Any state may be at any step, and may be
+    left out of any call. If it raises, every conversation stands where it did.
+
+    Parameters
+    ----------
+    lm : MoshiLm
+    states : sequence of MoshiGenState
+        Those that differ in their codebooks, their cache's dtype or in having guidance take
+        separate passes.
+    text_tokens, input_audio, force_text_tokens : sequences
+        Each state's arguments to `step`.
+
+    Returns
+    -------
+    list of int
+        Each one's text token.
+
+    Examples
+    --------
+    >>> from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm, step_many
+    >>> lm, greedy = MoshiLm.load(tiny_moshi), LogitsProcessor(temperature=0)
+    >>> config = GenerateConfig.for_model(lm)
+    >>> states = [MoshiGenState(None, greedy, greedy, config) for _ in range(2)]
+    >>> tokens = step_many(lm, states, [config.text_start_token] * 2, [[5, 9], [7, 1]])
+    >>> tokens = step_many(lm, states[:1], tokens[:1], [[2, 4]])
+    >>> [state.step_idx() for state in states]
+    [2, 1]
+    """
+    given = {"states": states, "text_tokens": text_tokens, "input_audio": input_audio}
+    if force_text_tokens is not None:
+        given["force_text_tokens"] = force_text_tokens
+    columns = as_columns("step_many", given)
+    for state in columns[0]:
+        check_type("step_many", "each of states", state, MoshiGenState)
+    if len({*columns[0]}) < len(columns[0]):
+        raise ValueError("step_many: a state is given twice")
+    return _step("step_many", lm, *(*columns, [None] * len(columns[0]))[:4])
+
+
+def _step(call: str, lm: MoshiLm, *columns: list[Any]) -> list[int]:
+    check_type(call, "lm", lm, MoshiLm)
+    checked = [state._request(call, lm, *rest) for state, *rest in zip(*columns, strict=True)]
+    results: dict[int, Result] = {}
+    for kind in dict.fromkeys(memory.kind for memory, _, _ in checked):
+        places = [n for n, (memory, _, _) in enumerate(checked) if memory.kind == kind]
+        with lm._batches.borrow(kind, len(places)) as batch:
+            results |= zip(places, batch.run([checked[n][1] for n in places]), strict=True)
+    with uninterrupted():
+        for n, (memory, _, codes) in enumerate(checked):
+            columns[0][n]._commit(memory, results[n], codes)
+    return [results[n].tokens[0] for n in range(len(checked))]
+
+
+def _check_fit(lm: MoshiLm, config: GenerateConfig) -> None:
+    model = lm._stored.architecture
+    # The user's columns follow the generated ones, and must meet the user's embeddings.
+    fewest = model.slices if config.input_audio_codebooks and model.streams > model.slices else 0
+    for name, value, least, most in (
+        ("generated_audio_codebooks", config.generated_audio_codebooks, fewest, model.slices),
+        ("total_audio_codebooks", config.total_audio_codebooks(), 0, model.streams),
+        ("audio_vocab_size", config.audio_vocab_size, model.audio_pad + 1, model.audio_pad + 1),
+        ("text_pad_token", config.text_pad_token, 0, model.text_vocabulary - 1),
+        ("text_start_token", config.text_start_token, 0, model.text_start),
+        ("context", config.context or 1, 1, model.context),
+    ):
+        if not least <= value <= most:
+            allowed = most if least == most else f"at most {most}"
+            raise ValueError(
+                f"{_CALL}: the config's {name} is {value}, but must be {allowed} for this model;"
+                " start from GenerateConfig.for_model(lm)"
+            )
+    if config.guidance != 1 and not model.conditioner:
+        raise ValueError(f"{_CALL}: guidance must be 1, since this model takes no condition")
 
 
 def _check_settings(call: str, max_steps: Any, text_lp: Any, audio_lp: Any) -> None:

@@ -5,10 +5,8 @@ from .._errors import FormatError
 
 class Tokenizer:
     def __init__(self, model: bytes) -> None:
-        try:
-            from sentencepiece import SentencePieceProcessor
-        except ImportError:
-            raise ImportError("text needs sentencepiece: pip install 'numbamm[moshi]'") from None
+        from sentencepiece import SentencePieceProcessor  # slow to import, and seldom needed
+
         self._pieces = SentencePieceProcessor()
         try:
             self._pieces.load_from_serialized_proto(model)

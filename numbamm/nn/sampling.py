@@ -96,7 +96,7 @@ class LogitsProcessor:
         if self._pad_bias and pad_token is not None:
             pad = as_indices("sample", "pad_token", pad_token, len(scores))
             scores = scores.copy()
-            scores[pad] += self._temperature * self._pad_bias
+            scores[pad] += self._pad_offset
         best = int(scores.argmax())  # the first NaN, if there is one
         peak = scores.item(best)
         if not math.isfinite(peak):
@@ -110,7 +110,20 @@ class LogitsProcessor:
         CPU.sample(1, len(scores))(np.ascontiguousarray(scores), settings, token)
         return token.item()
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether `_settings` and `_pad_offset` say all that `sample` would do."""
+        is_ours = getattr(self.sample, "__func__", None) is _SAMPLE
+        return is_ours and (self._penalty == 1 or not self._context)
+
+    @property
+    def _pad_offset(self) -> float:
+        return self._temperature * self._pad_bias
+
     def _settings(self, vocabulary: int) -> tuple[float, float, float, float]:
         """The next draw's, as `Device.sample` takes them."""
         k = min(self._top_k or vocabulary, vocabulary)
-        return self._temperature, k, self._top_p, self._random.random()
+        return self._temperature, k, self._top_p, self._random.random() if self._temperature else 0
+
+
+_SAMPLE = LogitsProcessor.sample

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -157,6 +158,19 @@ def flag(call: str, name: str, value: Any) -> bool:
     if type(value) is not bool and type(value) is not np.bool_:
         raise TypeError(f"{call}: {name} must be True or False, got {type(value).__name__}")
     return bool(value)
+
+
+def as_columns(call: str, given: dict[str, Any]) -> list[list[Any]]:
+    """Arguments by name, which each have an item for each member of a batch, as lists."""
+    for name, value in given.items():
+        if not isinstance(value, Iterable):
+            raise TypeError(f"{call}: {name} must be a sequence, got {type(value).__name__}")
+    columns = [list(value) for value in given.values()]
+    if len({*map(len, columns)}) > 1:
+        raise ValueError(
+            f"{call}: {', '.join(given)} must be equally long, got {[*map(len, columns)]}"
+        )
+    return columns
 
 
 def check_type(call: str, name: str, value: Any, kind: type) -> None:

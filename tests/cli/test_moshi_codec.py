@@ -65,11 +65,11 @@ def test_a_failure_is_one_line_and_keeps_the_old_output(arguments, message, caps
     assert (tmp_path / "out.wav").read_text() == "old"
 
 
-@pytest.mark.parametrize("module", ["soundfile", "soxr"])
+@pytest.mark.parametrize("module", ["soundfile", "av"])
 def test_a_missing_extra_says_what_to_install(module, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, module, None)
     assert codec("in.wav", "out.wav") == 1
-    assert f"need {module}: pip install 'numbamm[moshi]'" in capsys.readouterr().err
+    assert f"needs {module}: pip install 'numbamm[moshi]'" in capsys.readouterr().err
 
 
 def test_an_answer_never_overwrites_the_recording(tmp_path, capsys):

@@ -42,7 +42,7 @@ def test_a_model_on_the_cpu_stays_there_inside_a_block(gpu, launched):
     assert not launched
 
 
-def test_a_step_is_a_graph_for_each_token_and_allocates_nothing(world, make_gpu, launched):
+def test_a_step_is_one_graph_and_allocates_nothing(world, make_gpu, launched):
     gpu = make_gpu()
     lm, heard = MoshiLm.load(FIXTURES / "moshi/mlx.q4.safetensors", gpu=gpu), expected("moshi")
     config, greedy = GenerateConfig.for_model(lm), LogitsProcessor(temperature=0)
@@ -53,7 +53,7 @@ def test_a_step_is_a_graph_for_each_token_and_allocates_nothing(world, make_gpu,
     world.log.clear()
     converse(lm, state, heard["heard"][1:2])
     graphs = sum(event[0] == "graph" for event in world.log)
-    assert graphs == 1 + config.generated_audio_codebooks
+    assert graphs == 1
     assert not launched
     assert gpu.memory_stats() == memory
     assert np.isfinite(state.last_text_logits()).all()

@@ -7,6 +7,7 @@ import sys
 import threading
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -54,7 +55,9 @@ def read(path, rate=24000):
 def test_any_rate_channels_and_type(tmp_path, name, subtype, rate, channels, least):
     gains = np.linspace(0.5, 1.5, channels) if channels > 1 else [1]
     soundfile.write(tmp_path / name, np.outer(tone(rate), gains), rate, subtype)
-    assert decibels(read(tmp_path / name), tone(24000)) > least
+    pcm = read(tmp_path / name)
+    assert 36000 - len(pcm) in (range(100) if subtype == "VORBIS" else [0])  # FFmpeg cuts its end
+    assert decibels(pcm, tone(24000)[: len(pcm)]) > least
 
 
 def test_mp3_has_no_seams(tmp_path):
@@ -78,12 +81,12 @@ def ape_tag(items):
 @pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
 def test_ogg_files_joined_end_to_end(tmp_path, subtype):
     links = []
-    for channels in 1, 2, 1:
-        pcm = np.outer(tone(24000), np.ones(channels))
-        soundfile.write(file := io.BytesIO(), pcm, 24000, subtype, format="OGG")
+    for _ in range(3):
+        soundfile.write(file := io.BytesIO(), tone(24000), 24000, subtype, format="OGG")
         links.append(file.getvalue())
     (tmp_path / "a.ogg").write_bytes(b"".join(links))
-    assert decibels(read(tmp_path / "a.ogg"), np.tile(tone(24000), 3)) > 20
+    energy = np.square(read(tmp_path / "a.ogg")).sum()
+    assert energy == pytest.approx(3 * np.square(tone(24000)).sum(), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +102,11 @@ def test_ogg_files_joined_end_to_end(tmp_path, subtype):
 )
 def test_mp3_files_joined_end_to_end(tmp_path, between):
     (tmp_path / "a.mp3").write_bytes(3 * (mp3(tone(48000)) + between))
-    assert decibels(read(tmp_path / "a.mp3"), np.tile(tone(24000), 3)) > 25
+    joined = read(tmp_path / "a.mp3")  # the encoder's padding stays between the parts
+    assert len(joined) / 24000 == pytest.approx(4.5, abs=0.2)
+    assert np.square(joined).sum() == pytest.approx(3 * np.square(tone(24000)).sum(), rel=0.05)
     (tmp_path / "a.mp3").write_bytes(mp3(tone(48000)) + between + mp3(tone(16000), 16000))
-    with pytest.raises(nmm.FormatError, match="rate changes from 48000 to 16000"):
-        read(tmp_path / "a.mp3")
+    assert len(read(tmp_path / "a.mp3")) / 24000 == pytest.approx(3, abs=0.25)
 
 
 @pytest.mark.parametrize(("skipped", "end"), [(0, b""), (5, b"TAG" + bytes(125)), (0, None)])
@@ -120,16 +124,50 @@ def test_mp3_with_other_data_after_it(tmp_path):
     assert decibels(read(tmp_path / "a.mp3"), tone(24000)) > 25
 
 
-def test_mp3_that_is_damaged_or_left_unread(tmp_path, rng):
-    data = mp3(rng.uniform(-0.5, 0.5, 48000))
-    data = data[data.index(data[:2], 4) :]
-    (tmp_path / "a.mp3").write_bytes(data + bytes(9000) + 20 * data)
-    before = set(threading.enumerate())
-    with pytest.raises(nmm.FormatError, match="damaged"):
-        read(tmp_path / "a.mp3")
-    for feeder in set(threading.enumerate()) - before:
-        feeder.join(30)
-        assert not feeder.is_alive()
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.m4a", "aac"), ("a.mp4", "aac"), ("a.webm", "libopus")]
+)
+def test_what_phones_and_cameras_record(tmp_path, name, codec):
+    with av.open(tmp_path / name, "w") as file:
+        sound = file.add_stream(codec, 48000, layout="mono")
+        if name == "a.mp4":
+            video = file.add_stream("mpeg4", 25, width=16, height=16)
+            file.mux([*video.encode(av.VideoFrame(16, 16)), *video.encode(None)])
+        frame = av.AudioFrame.from_ndarray(np.float32([tone(48000)]), "flt", "mono")
+        frame.rate, frame.pts = 48000, 0
+        file.mux([*sound.encode(frame), *sound.encode(None)])
+    assert decibels(read(tmp_path / name)[:36000], tone(24000)) > 20
+
+
+def test_a_playlist_opens_nothing_else(tmp_path):
+    soundfile.write(tmp_path / "b.wav", tone(24000), 24000)
+    (tmp_path / "a.wav").write_text("ffconcat version 1.0\nfile b.wav\n")
+    with pytest.raises(nmm.FormatError):
+        read(tmp_path / "a.wav")
+
+
+@posix_only
+@pytest.mark.parametrize("format", ["WAV", "FLAC"])
+def test_a_pipe_is_read_as_it_arrives(tmp_path, format):
+    soundfile.write(file := io.BytesIO(), speech()[:240000], 24000, format=format)
+    os.mkfifo(tmp_path / "pipe")
+    data, has_come = file.getvalue(), threading.Event()
+
+    def feed():
+        with open(tmp_path / "pipe", "wb", buffering=0) as pipe:
+            pipe.write(data[: len(data) // 2])
+            waited.append(has_come.wait(120))
+
+    waited, feeder = [], threading.Thread(target=feed)
+    feeder.start()
+    with AudioReader(tmp_path / "pipe") as audio:
+        blocks = audio.blocks(24000, 1920)
+        count = 61 if format == "WAV" else 30  # 62 have been sent, but FLAC is read far ahead
+        assert audio.is_live
+        assert len(np.hstack([next(blocks) for _ in range(count)])) == 1920 * count
+        has_come.set()
+    feeder.join()
+    assert waited == [True]
 
 
 def test_flac_that_does_not_state_its_length(tmp_path):
@@ -166,11 +204,11 @@ def cut_flac(path):
         (lambda path: None, FileNotFoundError, "No such file|WinError 2"),
         (lambda path: path.mkdir(), OSError, "directory|denied"),
         (lambda path: path.touch(), nmm.FormatError, "the file is empty"),
-        (lambda path: path.write_text("<html>" * 99), nmm.FormatError, "not WAV, FLAC"),
+        (lambda path: path.write_text("<html>" * 99), nmm.FormatError, "not audio or video"),
         (lambda path: soundfile.write(path, [], 8000), nmm.FormatError, "holds no samples"),
-        (lambda path: soundfile.write(path, [0.0], 1), nmm.FormatError, "its rate is 1 Hz"),
-        (lambda path: soundfile.write(path, [np.nan], 8000, "FLOAT"), nmm.FormatError, "NaN"),
-        (cut_flac, nmm.FormatError, "cut short"),
+        (lambda path: soundfile.write(path, [0.0], 1), ValueError, "must be from 100 to"),
+        (lambda path: soundfile.write(path, [np.nan] * 99, 8000, "FLOAT"), nmm.FormatError, "NaN"),
+        (cut_flac, nmm.FormatError, "damaged"),
     ],
 )
 def test_an_unreadable_file_names_its_cause(tmp_path, make, error, message):

@@ -94,7 +94,7 @@ def test_slices_with_norms_of_their_own_are_refused(tmp_path):
     ("key", "value"),
     [
         *dict.fromkeys(
-            ["cross_attention", "demux_second_stream", "lora", "bias_proj"], True
+            ["cross_attention", "demux_second_stream", "lora_name", "bias_proj"], True
         ).items(),
         *{"layer_scale": 0.01, "depformer_layer_scale": 0.0, "causal": False}.items(),
         *{"gating": "gelu", "depformer_gating": "none", "norm": "layer_norm"}.items(),
@@ -214,3 +214,15 @@ def test_bad_arguments_are_refused_before_any_file_is_read():
             MoshiLm.load("missing/model.safetensors", **options)
     with pytest.raises(ValueError, match=r"end in \.safetensors"):
         MoshiLm.load(FIXTURES / "stt").save("model.gguf")
+
+
+def test_a_merged_lora_loads_and_an_unmerged_one_is_refused(tmp_path):
+    folder = copy(tmp_path, lora=True, lora_rank=128, lora_scaling=2.0)
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    check_against_kyutai("moshi", MoshiLm.load(folder), steps=2)
+    adapter = {"text_linear.lora_A.weight": np.ones((2, 64), np.float32)}
+    nmm.save(
+        folder / "model.safetensors", {**nmm.load(folder / "consolidated.safetensors"), **adapter}
+    )
+    with pytest.raises(nmm.FormatError, match="lora_A"):
+        MoshiLm.load(folder)

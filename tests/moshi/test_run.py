@@ -57,13 +57,13 @@ def test_moshi_answers_as_the_library_does_with_the_codec_that_it_ships(tmp_path
 
 
 def test_hibiki_is_told_of_the_end_and_runs_until_its_own(tmp_path, speech, monkeypatch):
-    heard, step = [], MoshiGenState.step
+    heard, request = [], MoshiGenState._request
 
-    def ending_at_5_and_60(state, lm, token, codes):
+    def ending_at_5_and_60(state, call, lm, token, codes, _forced):
         heard.append(list(codes))
-        return step(state, lm, token, codes, 2 if state.step_idx() in (5, 60) else 3)
+        return request(state, call, lm, token, codes, 2 if state.step_idx() in (5, 60) else 3)
 
-    monkeypatch.setattr(MoshiGenState, "step", ending_at_5_and_60)
+    monkeypatch.setattr(MoshiGenState, "_request", ending_at_5_and_60)
     assert run(model(tmp_path, "hibiki"), tmp_path / "out.flac", "--guidance", 3) == 0
     assert [n for n, codes in enumerate(heard[1:]) if 32 in codes] == [50]
     assert soundfile.info(tmp_path / "out.flac").frames == 61 * FRAME
@@ -80,11 +80,13 @@ def test_stt_prints_words_at_the_times_they_were_spoken(tmp_path, speech, capsys
     nmm.save(
         tmp_path / "model.safetensors", {n: tensors[n] for n in tensors if n != "emb.4.weight"}
     )
-    lm, step = MoshiLm.load(tmp_path), MoshiGenState.step
+    lm, request = MoshiLm.load(tmp_path), MoshiGenState._request
     said = {299: 0, 539: 0, 779: 0}
     for first, word in (300, "quick"), (540, "fox"):
         said |= dict(enumerate(lm.encode_text(word), first))
-    monkeypatch.setattr(MoshiGenState, "step", lambda s, *a: step(s, *a, said.get(s.step_idx(), 3)))
+    monkeypatch.setattr(
+        MoshiGenState, "_request", lambda s, *a: request(s, *a[:-1], said.get(s.step_idx(), 3))
+    )
     assert run(tmp_path) == 0
     out, err = capsys.readouterr()
     assert out == "    0.10     0.30  quick\n    0.30     0.50  fox\n"
@@ -92,11 +94,6 @@ def test_stt_prints_words_at_the_times_they_were_spoken(tmp_path, speech, capsys
 
     assert run(tmp_path, tmp_path / "out.wav") == 1
     assert "only transcribes" in capsys.readouterr().err
-
-
-def test_words_end_at_padding_and_at_the_end():
-    found = recording.words([5, 3, 0, 0, 6, 7, 3, 3, 8, 0, 9], GenerateConfig())
-    assert list(found) == [([5], 0, 3), ([6, 7], 4, 10), ([8], 4, 10), ([9], 10, 11)]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm
-from numbamm.moshi.runner import Runner
+from numbamm.moshi.batch import Batch
 from tests.moshi.cases import FIXTURES, Scripted, converse, expected
 
 GREEDY = LogitsProcessor(0)
@@ -49,8 +49,8 @@ def test_delays_come_from_the_model(lm):
 @pytest.mark.parametrize("inputs", [2, 0])
 def test_the_table_with_a_delay_of_two(lm, inputs, monkeypatch):
     """Step s draws the codes s and 10 + s, and is given 20 + s and 25 + s. 32 is padding."""
-    fed, text_logits = [], Runner.text_logits
-    monkeypatch.setattr(Runner, "text_logits", lambda *a: fed.append(a[3]) or text_logits(*a))
+    fed, run = [], Batch.run
+    monkeypatch.setattr(Batch, "run", lambda *a: fed.append(a[1][0].tokens[1:]) or run(*a))
     config = GenerateConfig.for_model(lm, acoustic_delay=2, input_audio_codebooks=inputs)
     codes = Scripted(code for step in range(5) for code in (step, 10 + step))
     state, frames = MoshiGenState(5, GREEDY, codes, config), []
@@ -123,7 +123,7 @@ def test_a_refused_or_interrupted_step_changes_nothing(lm, monkeypatch):
     with pytest.raises(ValueError, match="must be 0"):
         state.reset(load("stt"), 5, GREEDY, GREEDY)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(Runner, "audio_logits", lambda *_: 1 / 0)
+        patch.setattr(state, "_audio_lp", Scripted(1 / 0 for _ in range(1)))
         state.step(lm, 9, [9, 9], 9)
     whole = outcome(lm, start(lm))
     assert outcome(lm, state, HEARD[11:]) == (whole[0][10:], *whole[1:])

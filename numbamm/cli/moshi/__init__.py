@@ -1,12 +1,12 @@
-"""Run Kyutai's speech models on audio files."""
+"""Run Kyutai's speech models on files, or serve them live."""
 
 import argparse
 
 from ..._errors import GpuUnavailableError
-from . import codec
+from . import codec, serve, transcribe
 from . import run as run_model
 
-_COMMANDS = {"run": run_model, "codec": codec}
+_COMMANDS = {"run": run_model, "transcribe": transcribe, "serve": serve, "codec": codec}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

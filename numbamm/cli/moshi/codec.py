@@ -14,7 +14,7 @@ from ...moshi.mimi.network import MOST_FRAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", metavar="IN", help="WAV, FLAC, Ogg or MP3, of any rate")
+    parser.add_argument("input", metavar="IN", help="audio or video of any kind, or - for a pipe")
     parser.add_argument("output", metavar="OUT", help="a .wav, .flac, .ogg, .opus or .mp3 file")
     parser.add_argument(
         "--model", default="kyutai/mimi", help="a file, a folder or a hub id (default: %(default)s)"

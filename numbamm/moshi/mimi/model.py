@@ -1,14 +1,17 @@
 """`Mimi`: the codec's weights, and whole clips."""
 
 import os
+from collections.abc import Iterable
+from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ...ops.arguments import integer
+from ...ops.arguments import as_columns, check_type, integer
 from .checkpoint import read_network
 from .network import Codes, Network, Rows
+from .passes import Passes
 from .source import open_mimi
-from .stream import MimiStream
+from .stream import MimiStream, decode, encode
 
 
 class Mimi:
@@ -29,7 +32,7 @@ class Mimi:
     def __init__(self, network: Network) -> None:
         if not isinstance(network, Network):
             raise TypeError("Mimi: get one from Mimi.load(path_or_hub_id)")
-        self._network = network
+        self._network, self._passes = network, Passes(network)
 
     @classmethod
     def load(
@@ -86,11 +89,19 @@ class Mimi:
 
         Zeros fill the last frame.
         """
-        return self.stream()._encode("Mimi.encode", pcm, finish=True)
+        return encode("Mimi.encode", [self.stream()], [pcm], finish=True)[0]
 
     def decode(self, codes: ArrayLike) -> Rows:
         """Codes of shape (codebooks, frames) to float32 samples."""
-        return self.stream()._decode("Mimi.decode", codes, one_frame_allowed=False)
+        return decode("Mimi.decode", [self.stream()], [codes], one_frame_allowed=False)[0]
+
+    def encode_many(self, streams: Iterable[MimiStream], pcms: Iterable[ArrayLike]) -> list[Codes]:
+        """Each stream's `encode_step`, with the same bits, in shared passes over the weights."""
+        return encode("Mimi.encode_many", *self._batch("Mimi.encode_many", streams, pcms=pcms))
+
+    def decode_many(self, streams: Iterable[MimiStream], codes: Iterable[ArrayLike]) -> list[Rows]:
+        """Each stream's `decode_step`, with the same bits, in shared passes over the weights."""
+        return decode("Mimi.decode_many", *self._batch("Mimi.decode_many", streams, codes=codes))
 
     def stream(self, codebooks: int | None = None) -> MimiStream:
         """A new stream, with a history of its own. It may use only the first `codebooks`."""
@@ -98,7 +109,15 @@ class Mimi:
         count = most if codebooks is None else integer("Mimi.stream", "codebooks", codebooks)
         if not 1 <= count <= most:
             raise ValueError(f"Mimi.stream: codebooks must be 1 to the {most} loaded, got {count}")
-        return MimiStream(self._network, count)
+        return MimiStream(self._passes, count)
 
     def __repr__(self) -> str:
         return f"<Mimi with {self.codebooks} codebooks>"
+
+    def _batch(self, call: str, streams: Any, **inputs: Any) -> tuple[list[MimiStream], list[Any]]:
+        members, given = as_columns(call, {"streams": streams, **inputs})
+        for stream in members:
+            check_type(call, "each of streams", stream, MimiStream)
+        if len({stream for stream in members if stream._passes is self._passes}) < len(members):
+            raise ValueError(f"{call}: the streams must be this codec's, and each given once")
+        return members, given

@@ -1,10 +1,14 @@
-"""Mimi's layers. They hold weights alone, and a signal is float32 of shape (time, channels)."""
+"""Mimi's layers. They hold weights alone, and a signal is float32 of shape (time, channels).
 
-from collections.abc import Callable, Hashable
+In a batch, one stream's rows follow another's.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ...device.choice import CPU
@@ -14,32 +18,45 @@ from ...nn.decoder import Buffers, Cache, Decoder, Pass, Projection
 Rows: TypeAlias = NDArray[np.float32]
 Codes: TypeAlias = NDArray[np.int64]  # (codebooks, frames)
 MOST_FRAMES = 16  # in one pass: enough to hide the reading of the weights
+_FEW_ROWS = 32  # below it, a stream's own product would be bound by reading the weights
 
 
-class State:
-    """What the layers of one direction remember, and the buffers that they pass signals in."""
+class Memory:
+    """What one direction of a stream remembers: by layer, its last rows or its KV cache."""
 
     def __init__(self) -> None:
-        self.buffers = Buffers(CPU)
-        self._kept: dict[Hashable, Any] = {}
-
-    def kept(self, owner: Hashable, make: Callable[[], Any]) -> Any:
-        if owner not in self._kept:
-            self._kept[owner] = make()
-        return self._kept[owner]
+        self.frames = 0
+        self.kept: dict[Hashable, Any] = {}
 
 
 class Recipe:
-    """The steps of a pass over some frames, to which each layer adds its own."""
+    """The steps of a pass over some frames of some streams. Each layer adds its own."""
 
-    def __init__(self, state: State, at_start: bool) -> None:
-        self.state, self.buffer, self._at_start = state, state.buffers, at_start
+    def __init__(self, streams: int) -> None:
+        self.streams, self.buffer = streams, Buffers(CPU)
         self.steps: list[Step] = []
-        self.transformers: list[tuple[Pass, Cache, int]] = []  # with the positions in a frame
+        self.transformers: dict[Transformer, Pass] = {}
+        self._histories: dict[Hashable, Rows] = {}
+        self._edges: list[NDArray[np.int64]] = []
 
-    def seek(self, frame: int) -> None:
-        for layers, cache, per_frame in self.transformers:
-            layers.seek([cache], [frame * per_frame])
+    def recall(self, memories: Sequence[Memory]) -> None:
+        for owner, history in self._histories.items():
+            for rows, memory in zip(history, memories, strict=True):
+                rows[...] = memory.kept.get(owner, 0)
+        for sources in self._edges:
+            past = sources.shape[1]
+            sources[...] = [range(past) if each.frames else [past] * past for each in memories]
+        for owner, layers in self.transformers.items():
+            for memory in memories:
+                if owner not in memory.kept:
+                    memory.kept[owner] = owner.new_cache()
+            positions = [memory.frames * owner.per_frame for memory in memories]
+            layers.seek([memory.kept[owner] for memory in memories], positions)
+
+    def remember(self, memories: Sequence[Memory], frames: int) -> None:
+        for place, memory in enumerate(memories):
+            memory.kept |= {owner: rows[place].copy() for owner, rows in self._histories.items()}
+            memory.frames += frames
 
     def add(self, plan: Plan, *buffers: Any) -> None:
         self.steps.append(Step(plan, buffers))
@@ -51,19 +68,25 @@ class Recipe:
     def copy(self, x: Rows, out: Rows, activation: Activation = "none") -> None:
         self.add(CPU.activate(x.size, activation), x, out)
 
-    def window(
+    def windows(
         self, owner: Hashable, x: Rows, past: int, activation: Activation, *, edge: bool = False
     ) -> Rows:
-        """x, activated, after the `past` rows that came before it: at first zeros, or its edge."""
-        window: Rows = self.buffer("window", past + len(x), x.shape[1])
-        self.copy(x, window[past:], activation)
-        if past:
-            history = self.state.kept(owner, lambda: CPU.zeros((past, x.shape[1])))
-            for row in history if edge and self._at_start else ():
-                self.copy(window[past], row)
-            self.copy(history, window[:past])
-            self.copy(window[-past:], history)
-        return window
+        """Each stream's x, activated, after its last `past` rows: at first zeros, or its edge."""
+        by_stream = x.reshape(self.streams, -1, x.shape[1])
+        windows: Rows = self.buffer("window", self.streams, past + by_stream.shape[1], x.shape[1])
+        if not past:
+            self.copy(x, windows, activation)
+            return windows
+        history = self._histories[owner] = CPU.zeros((self.streams, past, x.shape[1]))
+        if edge:
+            self._edges.append(np.zeros((self.streams, past), np.int64))
+        for place, window in enumerate(windows):
+            self.copy(by_stream[place], window[past:], activation)
+            self.copy(history[place], window[:past])
+            if edge:
+                self.add(CPU.take(window, past), self._edges[-1][place], window)
+            self.copy(window[-past:], history[place])
+        return windows
 
 
 Layer: TypeAlias = Callable[[Rows, Recipe], Rows]
@@ -80,11 +103,20 @@ class Convolution:
     edge: bool = False
 
     def __call__(self, x: Rows, recipe: Recipe, role: str = "signal", add: bool = False) -> Rows:
-        past = self.taps.matrix.shape[1] // x.shape[1] - self.stride
-        window = recipe.window(self, x, past, self.activation, edge=self.edge)
-        rows = len(x) // self.stride * (self.taps.outputs // self.channels)
-        out = recipe.buffer(role, rows, self.channels)
-        return recipe.project(self.taps, window, out, hop=self.stride * x.shape[1], add=add)
+        width, streams = x.shape[1], recipe.streams
+        taps, rows = self.taps.matrix.shape[1] // width, len(x) // streams // self.stride
+        windows = recipe.windows(self, x, taps - self.stride, self.activation, edge=self.edge)
+        out: Rows = recipe.buffer(role, streams, rows, self.taps.outputs)
+        if streams == 1 or rows >= _FEW_ROWS:
+            for window, own in zip(windows, out, strict=True):
+                recipe.project(self.taps, window, own, hop=self.stride * width, add=add)
+        else:  # copy out each row's taps, so that one product serves all streams
+            numbers = np.arange(windows.size // width).reshape(streams, -1)
+            chosen = sliding_window_view(numbers, taps, axis=1)[:, :: self.stride].flatten()
+            unfolded = recipe.buffer("unfolded", len(chosen), width)
+            recipe.add(CPU.take(windows.reshape(-1, width), len(chosen)), chosen, unfolded)
+            recipe.project(self.taps, unfolded, out, add=add)
+        return out.reshape(-1, self.channels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,12 +135,14 @@ class Upsampling:
     taps: Rows  # (channels, 2, stride), for the earlier row and then the later
 
     def __call__(self, x: Rows, recipe: Recipe) -> Rows:
-        (channels, _, stride), window = self.taps.shape, recipe.window(self, x, 1, "none")
+        (channels, _, stride), windows = self.taps.shape, recipe.windows(self, x, 1, "none")
         out: Rows = recipe.buffer("signal", len(x) * stride, channels)
-        pairs = np.lib.stride_tricks.sliding_window_view(window, 2, axis=0).swapaxes(0, 1)
-        arrays = pairs[:, :, None], self.taps[:, None], out.T.reshape(channels, -1, 1, stride)
-        a, b, result = ((array.dtype, array.shape, array.strides) for array in arrays)
-        recipe.add(CPU.matmul(a, b, result, FLOAT32), window, self.taps, out)
+        pairs = sliding_window_view(windows, 2, axis=1)[..., None, :]
+        results = out.reshape(recipe.streams, -1, stride, channels).swapaxes(2, 3)[..., None, :]
+        a, b, result = (
+            (each.dtype, each.shape, each.strides) for each in (pairs, self.taps, results)
+        )
+        recipe.add(CPU.matmul(a, b, result, FLOAT32), windows, self.taps, out)
         return out
 
 
@@ -119,12 +153,13 @@ class Transformer:
     per_frame: int  # positions
 
     def __call__(self, x: Rows, recipe: Recipe) -> Rows:
-        tokens = MOST_FRAMES * self.per_frame
-        cache = recipe.state.kept(self, lambda: Cache(self.decoder, self.context, FLOAT32, tokens))
-        layers = Pass(self.decoder, x, 1, FLOAT32, self.context, recipe.buffer)
+        layers = Pass(self.decoder, x, recipe.streams, FLOAT32, self.context, recipe.buffer)
         recipe.steps += layers.steps
-        recipe.transformers.append((layers, cache, self.per_frame))
+        recipe.transformers[self] = layers
         return x
+
+    def new_cache(self) -> Cache:
+        return Cache(self.decoder, self.context, FLOAT32, MOST_FRAMES * self.per_frame)
 
 
 class Codebook(NamedTuple):

@@ -1,57 +1,19 @@
 """A conversation's worth of Mimi: what the encoder and the decoder remember between calls."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...device.choice import CPU
-from ...device.host import thread_count
+from ..._integers import ceildiv
 from ...ops.arguments import as_array, as_float_array
-from .network import MOST_FRAMES, Codes, Network, Recipe, Rows, State
+from .network import MOST_FRAMES, Codes, Memory, Rows
+from .passes import Passes
 
 _LOUDEST = 1e6  # far above any audio, and far enough below what would overflow a layer
-
-
-class _Direction:
-    """Frames in and frames out, along the last axis, a few at a time so that memory is flat."""
-
-    def __init__(
-        self,
-        prepare: Callable[[Any, Recipe, Any], None],
-        source: NDArray[Any],
-        result: NDArray[Any],
-    ) -> None:
-        """`source` and `result` are examples of one frame."""
-        self._prepare, self._source, self._result = prepare, source, result
-        self._state, self._frames_done = State(), 0
-        self._programs: dict[tuple[int, ...], tuple[Any, Recipe, Callable[[], None], Any]] = {}
-
-    def convert(self, source: NDArray[Any]) -> NDArray[Any]:
-        *outer, result_size = self._result.shape
-        source_size = self._source.shape[-1]
-        frames = source.shape[-1] // source_size
-        result = np.empty((*outer, frames * result_size), self._result.dtype)
-        for first in range(0, frames, MOST_FRAMES):
-            stop = min(first + MOST_FRAMES, frames)
-            piece = source[..., first * source_size : stop * source_size]
-            result[..., first * result_size : stop * result_size] = self._pass(piece, stop - first)
-        return result
-
-    def _pass(self, source: NDArray[Any], frames: int) -> NDArray[Any]:
-        key = frames, not self._frames_done, thread_count()
-        if key not in self._programs:
-            given, result = np.tile(self._source, frames), np.tile(self._result, frames)
-            self._prepare(given, recipe := Recipe(self._state, not self._frames_done), result)
-            self._programs[key] = given, recipe, CPU.program(recipe.steps), result
-        given, recipe, run, result = self._programs[key]
-        given[...] = source
-        recipe.seek(self._frames_done)
-        run()
-        self._frames_done += frames
-        return np.asarray(result)
 
 
 class MimiStream:
@@ -73,51 +35,30 @@ class MimiStream:
     ((8, 1), (1920,), (8, 1))
     """
 
-    def __init__(self, network: Network, codebooks: int) -> None:
-        self._network, self._codebooks = network, codebooks
+    def __init__(self, passes: Passes, codebooks: int) -> None:
+        self._passes, self._network, self._codebooks = passes, passes.network, codebooks
         self._encoding, self._decoding = threading.Lock(), threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         """Forget all that came before, samples that are waiting for a whole frame included."""
-        network = self._network
-
-        def frame() -> tuple[Rows, Codes]:
-            codes = np.zeros((self._codebooks, 1), np.int64)
-            return np.zeros(network.frame_size, np.float32), codes
-
         with self._encoding, self._decoding:
-            self._encoder = _Direction(network.encode, *frame())
-            self._decoder = _Direction(network.decode, *frame()[::-1])
+            self._encoder, self._decoder = Memory(), Memory()
             self._waiting = np.zeros(0, np.float32)
 
     def encode_step(self, pcm: ArrayLike) -> Codes:
         """The codes, (codebooks, frames), of the frames that these mono samples complete."""
-        return self._encode("MimiStream.encode_step", pcm, finish=False)
+        return encode("MimiStream.encode_step", [self], [pcm])[0]
 
     def flush(self) -> Codes:
         """The codes of the samples that are waiting, if any, with zeros to fill their frame."""
-        return self._encode("MimiStream.flush", np.zeros(0), finish=True)
+        return encode("MimiStream.flush", [self], [np.zeros(0)], finish=True)[0]
 
     def decode_step(self, codes: ArrayLike) -> Rows:
         """The float32 samples of codes of shape (codebooks, frames), or of one 1-D frame."""
-        return self._decode("MimiStream.decode_step", codes, one_frame_allowed=True)
+        return decode("MimiStream.decode_step", [self], [codes])[0]
 
-    def _encode(self, call: str, pcm: ArrayLike, *, finish: bool) -> Codes:
-        samples, size = _checked_samples(call, pcm), self._network.frame_size
-        with self._encoding:
-            pieces, waiting = [np.zeros((self._codebooks, 0), np.int64)], self._waiting
-            # Only a pass at a time is joined to what was waiting, so that nothing large is copied.
-            for first in range(0, len(samples) or 1, MOST_FRAMES * size):
-                new = samples[first : first + MOST_FRAMES * size]
-                waiting = np.concatenate([waiting, new], dtype=np.float32, casting="unsafe")
-                if finish and first + len(new) == len(samples):
-                    waiting = np.pad(waiting, (0, -len(waiting) % size))
-                pieces.append(self._encoder.convert(waiting))
-                self._waiting = waiting = waiting[len(waiting) - len(waiting) % size :]
-        return np.concatenate(pieces, axis=1)
-
-    def _decode(self, call: str, given: ArrayLike, *, one_frame_allowed: bool) -> Rows:
+    def _checked_codes(self, call: str, given: ArrayLike, one_frame_allowed: bool) -> NDArray[Any]:
         codes, count = as_array(call, "codes", given), self._codebooks
         if codes.dtype.kind not in "iu":
             raise TypeError(f"{call}: codes must be integers, got {codes.dtype}")
@@ -135,11 +76,85 @@ class MimiStream:
                 f"{call}: codes must be 0 to {size - 1}, got {codes[book, frame]} in codebook"
                 f" {book}, frame {frame}"
             )
-        with self._decoding:
-            return self._decoder.convert(codes)
+        return codes
 
 
-def _checked_samples(call: str, pcm: ArrayLike) -> NDArray[Any]:
+def encode(
+    call: str, streams: Sequence[MimiStream], pcms: Sequence[ArrayLike], *, finish: bool = False
+) -> list[Codes]:
+    """If `finish`, zeros fill each stream's last frame."""
+    given = [checked_samples(call, pcm) for pcm in pcms]
+
+    def samples(place: int, first: int, stop: int | None) -> Rows:
+        """Only a pass at a time is joined to what was waiting, so that nothing large is copied."""
+        waiting, size = streams[place]._waiting, streams[place]._network.frame_size
+        start, end = first * size, len(waiting) + len(given[place]) if stop is None else stop * size
+        parts = waiting[start:end], given[place][max(start - len(waiting), 0) : end - len(waiting)]
+        joined = np.concatenate(parts, dtype=np.float32, casting="unsafe")
+        return (
+            np.pad(joined, (0, missing)) if (missing := end - start - len(joined)) > 0 else joined
+        )
+
+    with _holding([stream._encoding for stream in streams]):
+        results = []
+        for stream, pcm in zip(streams, given, strict=True):
+            count, size = len(stream._waiting) + len(pcm), stream._network.frame_size
+            frames = ceildiv(count, size) if finish else count // size
+            results.append(np.empty((stream._codebooks, frames), np.int64))
+        _convert(streams, True, samples, results, 1)
+        for place, (stream, codes) in enumerate(zip(streams, results, strict=True)):
+            stream._waiting = samples(place, codes.shape[1], None)
+    return results
+
+
+def decode(
+    call: str,
+    streams: Sequence[MimiStream],
+    codes: Sequence[ArrayLike],
+    *,
+    one_frame_allowed: bool = True,
+) -> list[Rows]:
+    given = [
+        s._checked_codes(call, each, one_frame_allowed)
+        for s, each in zip(streams, codes, strict=True)
+    ]
+    size = streams[0]._network.frame_size if streams else 1
+    results = [np.empty(each.shape[1] * size, np.float32) for each in given]
+    with _holding([stream._decoding for stream in streams]):
+        _convert(streams, False, lambda n, first, stop: given[n][:, first:stop], results, size)
+    return results
+
+
+def _convert(
+    streams: Sequence[MimiStream],
+    encodes: bool,
+    source: Callable[[int, int, int], NDArray[Any]],
+    results: Sequence[NDArray[Any]],
+    size: int,
+) -> None:
+    """Fill results that have `size` to a frame, a few frames at a time so that memory is flat."""
+    totals = [result.shape[-1] // size for result in results]
+    for codebooks in {stream._codebooks for stream in streams}:
+        first, places = 0, [n for n, stream in enumerate(streams) if stream._codebooks == codebooks]
+        while places := [n for n in places if totals[n] > first]:
+            stop = min(first + max(MOST_FRAMES // len(places), 1), *(totals[n] for n in places))
+            memories = [streams[n]._encoder if encodes else streams[n]._decoder for n in places]
+            pieces = [source(n, first, stop) for n in places]
+            made = streams[0]._passes.run(encodes, stop - first, codebooks, memories, pieces)
+            for n, piece in zip(places, made, strict=True):
+                results[n][..., first * size : stop * size] = piece
+            first = stop
+
+
+def _holding(locks: list[Any]) -> contextlib.ExitStack:
+    """In one order, so that two batches never wait for each other."""
+    with contextlib.ExitStack() as held:
+        for lock in sorted(locks, key=id):
+            held.enter_context(lock)
+        return held.pop_all()
+
+
+def checked_samples(call: str, pcm: ArrayLike) -> NDArray[Any]:
     samples = as_float_array(call, "pcm", pcm)
     if samples.ndim != 1:
         raise ValueError(f"{call}: pcm must be mono, of shape (samples,), got {samples.shape}")
