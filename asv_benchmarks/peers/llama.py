@@ -2,6 +2,7 @@
 
     python -m asv_benchmarks.peers.llama make FOLDER [--tokenizer GGUF]
     python -m asv_benchmarks.peers.llama time GGUF ... [--work NAME ...] [--programs FOLDER]
+    python -m asv_benchmarks.peers.llama chart docs/llm.md docs/llm-speed.svg
 
 llama.cpp is timed by its own programs, with flash attention and without, and the better counts.
 """
@@ -9,6 +10,7 @@ llama.cpp is timed by its own programs, with flash attention and without, and th
 import argparse
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -155,9 +157,10 @@ def _rows(
         for name in filter(WORK.__contains__, names):
             count = 1 if WORK[name].prompt == _LONG else rounds
             ours = _ours(model, WORK[name], count)
+            rate = memory_read_rate.__wrapped__() if name == "tokens" else 0  # it wanders
             theirs = max(_theirs(programs, path, WORK[name], count, s.split()) for s in settings)
             if name == "tokens":
-                name += f", at {ours * read / memory_read_rate():.0%} of the read rate"
+                name += f", at {ours * read / rate:.0%} of the read rate"
             yield _row(path, name, ours, theirs, ours / theirs, ".1f")
 
 
@@ -173,6 +176,34 @@ def compare(
     print_table(header, _rows(paths, names, programs, settings, rounds))
 
 
+def chart(page: Path, picture: Path) -> None:
+    """Draw the page's table of tokens a second, whose cells begin with ours / llama.cpp's."""
+    import matplotlib.pyplot as plt
+
+    lines = (
+        page.read_text("utf-8").partition("\n| Tokens a second |")[2].split("\n\n")[0].split("\n")
+    )
+    titles, rows = lines[0].split("|")[:-1], [line.split("|")[1:-1] for line in lines[2:]]
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "numbamm"}
+    figure, axes = plt.subplots(
+        1, len(titles), figsize=(11, 3.2), sharey=True, layout="constrained"
+    )
+    for column, (axis, title) in enumerate(zip(axes, titles, strict=True), 1):
+        ours, theirs = np.array([re.findall(r"[\d.]+", row[column])[:2] for row in rows], float).T
+        places = np.arange(len(rows))
+        bars = axis.barh(places - 0.2, ours, 0.4, color="#1f6fb2", label="numbamm")
+        axis.barh(places + 0.2, theirs, 0.4, color="#9aa3ab", label="llama.cpp")
+        axis.bar_label(bars, [f" {ratio:.1f}\u00d7" for ratio in ours / theirs], fontsize=8)
+        axis.set(title=title.strip(), xlabel="tokens a second", xlim=(0, 1.3 * ours.max()))
+        axis.set_yticks(places, [row[0].strip() for row in rows])
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0].invert_yaxis()
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside upper left", ncols=2, frameon=False
+    )
+    figure.savefig(picture, metadata={"Date": None, "Creator": None})
+
+
 def report() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         compare(make(Path(folder)), list(WORK))
@@ -182,7 +213,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("command", choices=["make", "time"])
+    parser.add_argument("command", choices=["make", "time", "chart"])
     parser.add_argument("paths", nargs="+", type=Path)
     parser.add_argument(
         "--tokenizer", type=Path, help="llama.cpp's models/ggml-vocab-llama-bpe.gguf"
@@ -194,5 +225,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if given.command == "make":
         make(given.paths[0], given.tokenizer)
+    elif given.command == "chart":
+        chart(*given.paths)
     else:
         compare(given.paths, given.work, given.programs, given.settings or _SETTINGS, given.rounds)

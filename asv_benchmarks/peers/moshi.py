@@ -25,6 +25,7 @@ from numbamm.moshi import GenerateConfig, LogitsProcessor, Mimi, MoshiGenState
 from ..suites.moshi_models import (
     CONFIGS,
     conversation,
+    conversations,
     fill_cache,
     random_lm,
     random_model,
@@ -83,6 +84,28 @@ def _step_rows(name: str) -> Iterator[list[str]]:
 def steps(*names: str) -> None:
     header = "model", "cache", "ms", "GB read", "memory, GB/s", "over bytes / rate", "Python"
     print_table(header, (row for name in names or CONFIGS for row in _step_rows(name)))
+
+
+def _batch_rows() -> Iterator[list[str]]:
+    lm, mimi, counts = random_lm("stt-1b", _FORMAT), Mimi.load("kyutai/mimi", 32), (1, 8)
+    frame = soundfile.read(_SPEECH)[0][: mimi.frame_size]
+
+    def encoding(count: int) -> Callable[[], object]:
+        streams = [mimi.stream() for _ in range(count)]
+        mimi.encode_many(streams, [frame] * count)
+        return lambda: mimi.encode_many(streams, [frame] * count)
+
+    for name, make in (
+        ("STT 1B, nearly empty cache", lambda count: conversations(lm, count)),
+        ("STT 1B, full cache", lambda count: conversations(lm, count, full=True)),
+        ("Mimi, encoding a frame", encoding),
+    ):
+        one, many = race({str(count): make(count) for count in counts}, rounds=5).values()
+        yield [name, f"{1e3 * one:.1f}", f"{1e3 * many:.1f}", f"{many / one:.2f}"]
+
+
+def batches() -> None:
+    print_table(("a step", "one stream, ms", "8 streams, ms", "ratio"), _batch_rows())
 
 
 def _pytorch_step() -> Callable[[], object]:
@@ -158,9 +181,9 @@ def loading() -> None:
 
 
 def report() -> None:
-    for table in steps, pytorch, stt, loading:
+    for table in steps, batches, pytorch, stt, loading:
         table()
 
 
 if __name__ == "__main__":
-    {f.__name__: f for f in (steps, pytorch, stt, loading)}[sys.argv[1]](*sys.argv[2:])
+    {f.__name__: f for f in (steps, batches, pytorch, stt, loading)}[sys.argv[1]](*sys.argv[2:])

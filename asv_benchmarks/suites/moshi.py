@@ -5,7 +5,7 @@ import numpy as np
 from numbamm import nn
 from numbamm.moshi import LogitsProcessor
 
-from .moshi_models import CONFIGS, conversation, random_lm
+from .moshi_models import CONFIGS, conversation, conversations, random_lm
 
 
 class Steps:
@@ -21,6 +21,17 @@ class Steps:
         self.step()
 
     def peakmem_step(self, *_: object) -> None:
+        self.step()
+
+
+class Batches:
+    timeout = 600
+    repeat, rounds, number = 1, 1, 10
+
+    def setup(self) -> None:
+        self.step = conversations(random_lm("stt-1b", "q4_k"), 8)
+
+    def time_8_streams(self) -> None:
         self.step()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import numbamm as nmm
 from numbamm.io.dialects.settings import Settings
 from numbamm.io.entries import Entry
-from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm
+from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm, step_many
 from numbamm.moshi.architecture import MOSHI_7B, Architecture
 from numbamm.moshi.stored import StoredModel
 from numbamm.ops.gpu import device_of
@@ -111,6 +111,25 @@ def conversation(lm: MoshiLm, full: bool = False, **changes: Any) -> Callable[[]
 
     step()
     if full:
+        fill_cache(state)
+    return step
+
+
+def conversations(lm: MoshiLm, count: int, full: bool = False) -> Callable[[], object]:
+    """A function that takes the next step of so many at once."""
+    config, random = GenerateConfig.for_model(lm), np.random.default_rng(0)
+    samplers = LogitsProcessor(0.7, 25, 0), LogitsProcessor(0.8, 250, 1)
+    states = [MoshiGenState(None, *samplers, config) for _ in range(count)]
+    tokens = [config.text_start_token] * count
+
+    def step() -> None:
+        codes = random.integers(
+            config.audio_pad_token(), size=(count, config.input_audio_codebooks)
+        )
+        tokens[:] = step_many(lm, states, tokens, codes)
+
+    step()
+    for state in states if full else ():
         fill_cache(state)
     return step
 

@@ -65,7 +65,7 @@ class Job(NamedTuple):
         length = scheduler.FIRST_SLOT + 2 * len(self.arrays) + len(self.numbers) // 8
         words = [length, self.entry, self.tasks]
         for place in self.arrays:
-            base, offset = _slot(place)
+            base, offset = place if type(place) is Slot else (NULL if place is None else place, 0)
             words += (base, offset) if type(base) is int else (NULL, _address(base) + offset)
         return struct.pack(f"{len(words)}q", *words) + self.numbers
 
@@ -115,13 +115,15 @@ class Plan:
 
         def resolved(place: Place) -> Place:
             base, offset = _slot(place)
-            return _slot(bases[base]).at(offset) if type(base) is int else place
+            if type(base) is not int:
+                return place
+            return _slot(bases[base]).at(offset) if offset else bases[base]
 
         return [job._replace(arrays=tuple(map(resolved, job.arrays))) for job in self.jobs]
 
 
 def _takes_pool(job: Job) -> bool:
-    return any(_slot(place).base is POOL.base for place in job.arrays)
+    return any(place is POOL for place in job.arrays)
 
 
 def _slot(place: Place) -> Slot:

@@ -13,6 +13,7 @@ from .functional import as_rows, result_like
 
 _CHUNK = 64  # tokens that are stored at once
 _MOST = 1 << 31
+_FLOAT16_MOST = float(np.finfo(np.float16).max)
 _DTYPES = [*map(np.dtype, (np.float16, BFLOAT16, np.int8, np.float32))]
 
 
@@ -30,7 +31,7 @@ class KVCache:
     length : int
         Up to 262,144.
     dtype : float16, bfloat16, int8 or float32
-        float16 saturates at 65504. int8 has a scale for each head and position.
+        float16 refuses values beyond 65504. int8 has a scale for each head and position.
     batch : int
         How many sequences advance together.
 
@@ -176,6 +177,8 @@ def attention(
         if cache._device_id != device.id:
             cache._move_to(device)
         inputs = [device.put(array, FLOAT32) for array in (queries, keys, values)]
+        if cache._dtype == np.float16:
+            _check_range(*inputs[1:])
         if tokens > _CHUNK:
             for first in range(0, tokens, _CHUNK):
                 part = np.s_[..., first : first + _CHUNK, :, :]
@@ -187,6 +190,18 @@ def attention(
         elif tokens:
             _attend(device, cache, factor, *inputs, out)
         return result_like(device, out, queries)
+
+
+def _check_range(*arrays: Any) -> None:
+    """On a GPU, where looking would stall the stream, such values give NaN instead."""
+    for array in arrays:
+        if isinstance(array, np.ndarray) and not np.vdot(array, array) < _FLOAT16_MOST**2:  # quick
+            peak = np.abs(array).max(where=np.isfinite(array), initial=0)
+            if peak > _FLOAT16_MOST:
+                raise ValueError(
+                    f"attention: k or v reaches {peak:g}, and a float16 cache holds"
+                    f" {_FLOAT16_MOST:g} at most; use bfloat16 or float32"
+                )
 
 
 def _attend(device: Device, cache: KVCache, scale: float, *buffers: Any) -> None:

@@ -122,9 +122,9 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(dtype, spoiled):
     assert np.flatnonzero(np.isnan(out).any((1, 2))).tolist() == [2, 3, 4, 5, 6]
 
 
-def test_float16_saturates_and_int8_keeps_zeros():
+def test_float16_gives_nan_for_what_it_cannot_hold_and_int8_keeps_zeros():
     x = np.float32([[[1e6, -1e6]]])
-    assert_allclose(attention(0 * x, x, x, KVCache(1, 2, 4)), [[[65504, -65504]]], rtol=1e-6)
+    assert np.isnan(attention(0 * x, 0 * x, x, KVCache(1, 2, 4))).all()
     assert not attention(x, 0 * x, 0 * x, KVCache(1, 2, 4, np.int8)).any()
 
 

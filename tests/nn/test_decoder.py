@@ -102,9 +102,12 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(dtype, spoiled):
     assert np.flatnonzero(np.isnan(out).any((1, 2))).tolist() == [21, 22, 23, 24, 25]
 
 
-def test_float16_saturates_and_int8_keeps_zeros():
-    x = np.float32([[[1e6, -1e6]]])
-    assert attention(0 * x, x, x, KVCache(1, 2, 4)).tolist() == [[[65504, -65504]]]
+def test_float16_refuses_what_it_cannot_hold_and_int8_keeps_zeros():
+    x, cache = np.float32([[[1e6, -1e6]]]), KVCache(1, 2, 4)
+    for k, v in (x, 0 * x), (0 * x, 1e30 * x):
+        with pytest.raises(ValueError, match="holds 65504 at most"):
+            attention(x, k, v, cache)
+    assert attention(0 * x, x / 16, x / 16, cache).tolist() == [[[62496, -62496]]]
     assert attention(x, 0 * x, 0 * x, KVCache(1, 2, 4, np.int8)).tolist() == [[[0, 0]]]
 
 

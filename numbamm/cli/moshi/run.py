@@ -15,7 +15,8 @@ from ...io.files import printable
 from ...moshi import LogitsProcessor, Mimi, MoshiGenState, MoshiLm
 from ...moshi.audio import AudioReader, check_output, writing_audio
 from ...moshi.mimi.network import MOST_FRAMES
-from ...moshi.recording import converse
+from ...moshi.recording import MOST_TRAILING_FRAMES, converse
+from ...moshi.state import END_OF_TEXT
 from ...moshi.words import Word, WordFinder
 from .model import add_model, load_codec, load_model
 
@@ -54,6 +55,11 @@ def run(arguments: argparse.Namespace) -> None:
                 _print_words(progress, WordFinder(lm, frame_rate, model.prefix_seconds))
             else:
                 _print_text(progress, lm)
+    if (
+        model.model_type == "hibiki"
+        and END_OF_TEXT not in state.text_tokens()[-MOST_TRAILING_FRAMES:]
+    ):
+        print("the translation did not end by itself, and was cut off", file=sys.stderr)
     frames, taken = state.step_idx(), time.perf_counter() - start
     print(
         f"{frames} frames in {taken:.1f} s: {frames / taken:.1f} frames per second,"

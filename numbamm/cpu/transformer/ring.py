@@ -84,9 +84,8 @@ def _narrow(x: Pointer, out: Pointer, scale: Pointer, size: Value) -> None:
         value = (x + i).load(lanes)
         if out.dtype == np.int8:
             value = nearest_int(value * inverse)
-        elif out.dtype == np.float16:  # one infinity would spoil every later position
-            most = float(np.finfo(np.float16).max)
-            value = where(value > most, most, where(value < -most, -most, value))
+        elif out.dtype == np.float16:  # an infinite key could hide, as a weight of 0
+            value = where(abs(value) > float(np.finfo(np.float16).max), np.nan, value)
         (out + i).store(value)
 
 

@@ -175,7 +175,9 @@ def store_heads(dtype: np.dtype[Any]) -> Program:
         simt.return_if(is_query)
 
         value, slot = read(own_head(v, v_pitch), places), ring.slot(row % tokens)
-        key, value = (_saturated(run) if dtype == FLOAT16 else run for run in (own.value, value))
+        key, value = (
+            _within_float16(run) if dtype == FLOAT16 else run for run in (own.value, value)
+        )
         is_finite = simt.warp_reduce(peak_of(value), simt.fmax_nan) < np.inf
         runs = simt.where(is_finite, key, np.nan), simt.where(is_finite, value, 0)
         for run, array, scales in zip(runs, ring.arrays, ring.scales, strict=True):
@@ -190,6 +192,6 @@ def store_heads(dtype: np.dtype[Any]) -> Program:
     return Program(body, simt.WARP)
 
 
-def _saturated(run: Value) -> Value:
-    most = float(np.finfo(np.float16).max)
-    return simt.where(run > most, most, simt.where(run < -most, -most, run))
+def _within_float16(run: Value) -> Value:
+    """NaN where it would overflow, since an infinite key could hide as a weight of 0."""
+    return simt.where(abs(run) > float(np.finfo(np.float16).max), np.nan, run)
