@@ -18,6 +18,7 @@ class Contents(NamedTuple):
 
     tensors: dict[str, Callable[[], Tensor]]
     metadata: dict[str, Any]
+    verbatim: frozenset[str] = frozenset()  # the tensors that are known to be no layer's pieces
 
 
 class Origin(NamedTuple):
@@ -25,6 +26,7 @@ class Origin(NamedTuple):
 
     names: frozenset[str]
     metadata: Mapping[str, Any]
+    pieces: frozenset[str]  # the tensors whose dialect, if they have one, was not applied
 
 
 _origins: dict[int, Origin] = {}  # by the id of each living tensor that a checkpoint has given
@@ -54,11 +56,15 @@ class Checkpoint(Mapping[str, Tensor]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, contents: Contents, shards: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, contents: Contents, shards: Sequence[Path] = (), *, stored: bool = False
+    ) -> None:
         self._shards = [path.absolute() for path in shards]  # none for a model of one file
-        self._makers, self._metadata = contents
+        self._makers, self._metadata = contents.tensors, contents.metadata
         self._made: dict[str, Tensor] = {}
-        self._origin = Origin(frozenset(self._makers), self._metadata)
+        names = frozenset(self._makers)
+        pieces = names - contents.verbatim if stored else frozenset()
+        self._origin = Origin(names, self._metadata, pieces)
 
     @property
     def metadata(self) -> Mapping[str, Any]:

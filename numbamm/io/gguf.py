@@ -12,8 +12,9 @@ import numpy as np
 from .._integers import round_up
 from ..formats.table import LAYOUTS
 from ..ops.array import QuantizedArray
+from . import verbatim
 from .checkpoint import Contents, Tensor
-from .entries import Entry
+from .entries import Entry, entry_of
 from .files import FileData, map_file, quoted, refusal, view
 from .folder import Source
 from .gguf_header import Header, TensorInfo, parse_header
@@ -30,6 +31,7 @@ DENSE_TYPES: dict[int, np.dtype[Any]] = {
     30: np.dtype(ml_dtypes.bfloat16),
     _F8_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
 }
+ARCHITECTURE = "general.architecture"
 SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 _QUANTIZED_TYPES = {t.ggml_type: t for t in LAYOUTS.values() if t.ggml_type is not None}
 _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I | re.S)
@@ -48,7 +50,7 @@ def read_gguf(source: Source, name: str, path: Path) -> Contents:
     given = _read_part(path)
     count = _split_number(path, given, "split.count") or 1
     if count == 1:
-        return _without_split_keys(given)
+        return _without_file_keys(path, given)
     match = _PART_NAME.fullmatch(name)
     if not match or int(match["count"]) != count:
         raise refusal(
@@ -70,7 +72,7 @@ def read_gguf(source: Source, name: str, path: Path) -> Contents:
     expected = _split_number(path, whole, "split.tensors.count")
     if expected not in (None, len(whole.tensors)):
         raise refusal(path, f"the parts hold {len(whole.tensors)} tensors, not {expected}")
-    return _without_split_keys(whole)
+    return _without_file_keys(path, whole)
 
 
 def _split_number(path: Path, part: Contents, key: str) -> int | None:
@@ -80,11 +82,18 @@ def _split_number(path: Path, part: Contents, key: str) -> int | None:
     return None if value is None else int(value)
 
 
-def _without_split_keys(contents: Contents) -> Contents:
+def _without_file_keys(path: Path, contents: Contents) -> Contents:
     """They describe the files rather than the model, and would be wrong in a saved copy."""
     for key in SPLIT_KEYS:
         contents.metadata.pop(key, None)
-    return contents
+    if verbatim.KEY in contents.metadata:
+        own = verbatim.listed(path, contents.metadata.pop(verbatim.KEY))
+    elif ARCHITECTURE in contents.metadata:
+        own = frozenset()
+    else:  # no maker's model, but perhaps a file of release 0.1.0, which listed nothing
+        dtypes = {name: entry_of(make).dtype for name, make in contents.tensors.items()}
+        own = frozenset(name for name, t in dtypes.items() if t is not None and t.kind == "i")
+    return contents._replace(verbatim=own)
 
 
 def _read_part(path: Path) -> Contents:

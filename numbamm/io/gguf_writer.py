@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from .files import map_file, printable, quoted, raw_bytes, refusal
 from .gguf import DENSE_TYPES, SPLIT_KEYS, part_name
 from .gguf_header import DEFAULT_ALIGNMENT, MAGIC, parse_header
 from .gguf_metadata import encode_string, encode_value
+from .marking import marked
 
 _VERSION = 3
 _MAX_ALIGNMENT = 1 << 24
@@ -28,9 +29,15 @@ _MAX_NAME_BYTES = 63  # ggml opens no file that has a longer tensor name
 _DENSE_IDS = {dtype: kind for kind, dtype in DENSE_TYPES.items()}
 
 
-def write_gguf(path: Path, tensors: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
+def write_gguf(
+    path: Path,
+    tensors: Mapping[str, Entry],
+    metadata: Mapping[str, Any],
+    pieces: Collection[str] = (),
+) -> None:
     _check_not_a_part(path)
     alignment = _alignment(metadata)
+    metadata = marked(metadata, tensors, pieces, to_gguf=True)
     tensors = stored_entries(tensors, metadata)
     header = _header(tensors, metadata, alignment)
     try:  # the reader knows the limits on names and counts

@@ -75,7 +75,7 @@ def load(
     """
     source, name = locate(path_or_hub_id, filename, revision)
     contents = read_stored(source, name, source.fetch(name)) if stored else read_model(source, name)
-    return Checkpoint(contents, source.shards)
+    return Checkpoint(contents, source.shards, stored=stored)
 
 
 def locate(
@@ -128,7 +128,9 @@ def read_model(source: Source, name: str) -> Contents:
     path = source.fetch(name)
     contents = read_stored(source, name, path)
     if _is_gguf(name, path):
-        return llama_cpp.read_layers(path, contents)
+        return join_layers(path, llama_cpp.apply_scales(path, contents), [])
+    if llama_cpp.came_from_gguf(contents):
+        contents = llama_cpp.apply_scales(path, contents)
     return join_layers(path, contents, rules, has_config)
 
 

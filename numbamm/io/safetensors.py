@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from . import described
+from . import described, verbatim
 from .checkpoint import Contents, Tensor
 from .entries import Entry
 from .files import FileData, check_shape, opened, printable, quoted, refusal, view
@@ -45,7 +45,7 @@ def read_safetensors(path: Path) -> Contents:
     except SafetensorError as error:
         raise refusal(path, f"not a sound safetensors file: {printable(error)}") from None
     # The package has checked that the tensors follow the header and each other without a gap.
-    offset = 8 + int.from_bytes(data[:8], "little")
+    offset = start = 8 + int.from_bytes(data[:8], "little")
     entries = {}
     for name, (dtype, shape) in headers.items():
         check_shape(path, name, shape)
@@ -59,9 +59,14 @@ def read_safetensors(path: Path) -> Contents:
         offset += size
     if offset != len(data):
         raise refusal(path, "the file changed while it was being opened")
+    header = data[8:start]
+    is_ours = described.KEY in metadata or verbatim.has_our_padding(header, entries, metadata)
     if described.KEY in metadata:
         entries = described.join_parts(path, entries, metadata.pop(described.KEY))
-    return Contents({**entries}, metadata)
+    own = frozenset(entries if is_ours else ())
+    if verbatim.KEY in metadata:
+        own = verbatim.listed(path, metadata.pop(verbatim.KEY))
+    return Contents({**entries}, metadata, own)
 
 
 def _tensor(

@@ -9,7 +9,7 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +24,7 @@ from .atomic import replacing
 from .checkpoint import Tensor
 from .entries import Entry
 from .files import MAX_HEADER_BYTES, quoted, raw_bytes, shape_problem
+from .marking import marked
 from .safetensors import DTYPES, FLOAT4
 
 _CODES = {dtype.name: code for code, dtype in DTYPES.items()} | {FLOAT4.name: "F4"}
@@ -33,11 +34,15 @@ _STEP_BYTES = 1 << 22
 
 
 def write_safetensors(
-    path: Path, tensors: Mapping[str, Entry], metadata: Mapping[str, Any]
+    path: Path,
+    tensors: Mapping[str, Entry],
+    metadata: Mapping[str, Any],
+    pieces: Collection[str] = (),
 ) -> None:
     _check_metadata(metadata)
     for name, entry in tensors.items():
         _check_tensor(name, entry)
+    metadata = marked(metadata, tensors, pieces, to_gguf=False)
     room = _likely_header_size(tensors, metadata)
     with replacing(path) as file, contextlib.ExitStack() as stack:
         file.seek(_WORD + room)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..ops.arguments import as_array
 from ..ops.array import QuantizedArray
+from .checkpoint import origin_of
 from .entries import Entry
 from .files import quoted
 from .gguf_writer import write_gguf
@@ -65,7 +66,14 @@ def save(
         inherited = inherited_metadata(target, tensors, entries)
         metadata = inherited if to_gguf else as_text(inherited)
     _check_names("metadata", metadata)
-    (write_gguf if to_gguf else write_safetensors)(target, entries, metadata)
+    (write_gguf if to_gguf else write_safetensors)(target, entries, metadata, _pieces(tensors))
+
+
+def _pieces(tensors: Mapping[str, object]) -> set[str]:
+    """The names of what `load(..., stored=True)` gave, and of what has taken the place of that."""
+    origins = {name: origin for name, t in tensors.items() if (origin := origin_of(t))}
+    renamed = {name for name, o in origins.items() if o.pieces and name not in o.names}
+    return renamed.union(*{origin.pieces for origin in origins.values()})
 
 
 def is_gguf(path: Path) -> bool:

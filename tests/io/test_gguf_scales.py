@@ -32,8 +32,8 @@ def test_it_is_applied_and_written_back(tmp_path, format, experts, rng):
 def test_fp8(tmp_path, rng):
     codes = rng.standard_normal((2, 3, 40)).astype(ml_dtypes.float8_e4m3fn)
     stored = {"a.weight": codes, "a.scale": np.float32([0.25, 3])}
-    nmm.save(tmp_path / "in.gguf", stored)
-    tensors = nmm.load(tmp_path / "in.gguf")
+    source = write_gguf(tmp_path / "in.gguf", stored | {"a.weight": (codes.view(np.int8), 43)})
+    tensors = nmm.load(source)
     right = codes.astype(np.float32) * stored["a.scale"][:, None, None]
     np.testing.assert_array_equal(np.asarray(tensors["a.weight"]), right)
     nmm.save(tmp_path / "out.gguf", tensors)
@@ -44,9 +44,9 @@ def test_dense_matrices_in_a_model_and_nothing_else(tmp_path):
     ones, half = np.ones((4, 4), np.float16), np.float32([0.5])
     kept = {"norm.weight": ones[0], "norm.scale": half, "gate.weight": ones, "gate.scale": ones[0]}
     stored = kept | {"a.weight": ones, "a.scale": half}
-    nmm.save(tmp_path / "m.gguf", stored, MODEL)
-    assert_holds(nmm.load(tmp_path / "m.gguf"), kept | {"a.weight": ones * half})
-    nmm.save(tmp_path / "m.gguf", stored, {})
+    source = write_gguf(tmp_path / "in.gguf", stored)
+    assert_holds(nmm.load(source), kept | {"a.weight": ones * half})
+    nmm.save(tmp_path / "m.gguf", nmm.load(source, stored=True), {})
     assert_holds(nmm.load(tmp_path / "m.gguf"), stored)
 
 

@@ -45,6 +45,7 @@ def join_layers(
     rest = {name: entry_of(make) for name, make in stored.tensors.items() if name not in owners}
     unclaimed, tensors = Unclaimed(rest, names, has_config), _Tensors()
     tensors.refusals = {}
+    own = () if has_config else stored.verbatim  # a config says that the file is a checkpoint
     for name in names:
         if name in claims:
             rule, stem, pieces = claims[name]
@@ -52,7 +53,7 @@ def join_layers(
                 _read, rule, path, stem, stored, partial(unclaimed.in_layer, name, pieces)
             )
             tensors[name] = Joined(read, [stored.tensors[piece] for piece in pieces])
-        elif reason := unclaimed.why_not_weights(name):
+        elif name not in own and (reason := unclaimed.why_not_weights(name)):
             tensors[name] = refused(path, name, rest[name], reason)
             message = _message(path, name, reason)
             tensors.refusals.setdefault(f"{name.rpartition('.')[0]}.weight", message)

@@ -15,7 +15,8 @@ from ...ops.array import QuantizedArray
 from ..checkpoint import Contents, Tensor
 from ..entries import Entry, entry_of
 from ..files import printable, quoted, refusal
-from .joining import WAY_OUT, join_layers, refused
+from ..gguf import ARCHITECTURE
+from .joining import WAY_OUT, refused
 from .layers import E4M3, FLOATS, Layer
 from .repacking import stream_codes
 from .small_floats import fp8
@@ -26,33 +27,52 @@ _NARROW = "nvfp4", "fp8", _FP8.name  # formats whose own range is too narrow for
 _ROUTER = ".ffn_gate_inp.weight"  # Gemma 4's has a `scale` for each input, applied on its own
 
 
-def read_layers(path: Path, stored: Contents) -> Contents:
+def came_from_gguf(stored: Contents) -> bool:
+    """Whether a safetensors file may hold GGUF's tensors, with their scales still beside them."""
+    formats = (entry_of(make).format for make in stored.tensors.values())
+    return ARCHITECTURE in stored.metadata or "nvfp4" in formats
+
+
+def apply_scales(path: Path, stored: Contents) -> Contents:
     """Put each scaled matrix in the place of its two tensors."""
     for key in stored.metadata:
         if key.startswith("prism.hadamard."):
             problem = f"{printable(key)} is set, and numbamm doesn't read rotated weights"
             raise refusal(path, f"{problem}; {WAY_OUT}")
     entries = {name: entry_of(make) for name, make in stored.tensors.items()}
-    joined, unclaimed = dict(entries), Unclaimed(entries, entries, has_config=False)
-    for name, entry in entries.items():
-        if name not in joined or not _takes_scale(name, entry, stored.metadata):
+    joined = dict(entries)
+    for name, possible in possible_scales(entries, stored.metadata).items():
+        entry, scales = entries[name], [s for s in possible if s not in stored.verbatim]
+        if name not in joined or not scales:
             continue
-        scale, unknown = entries.get(_scale_name(name)), list[str]()
-        if scale is not None and _fits(scale, entry):
+        if scales == [_scale_name(name)] and _fits(scale := entries[scales[0]], entry):
             joined[name] = _scaled_entry(Layer(path, name, stored), entry, scale)
-            joined.pop(_scale_name(name))
-        elif entry.format == "nvfp4" and scale is not None:
-            unknown = [] if name.endswith(_ROUTER) else [_scale_name(name)]
-        elif entry.format == "nvfp4" and "general.architecture" in stored.metadata:
-            unknown = [o for o in unclaimed.in_layer(name, [name]) if _fits(entries[o], entry)]
-        if unknown:
-            reason = f"{listed(unknown)} may scale it, in a way that llama.cpp doesn't"
+            joined.pop(scales[0], None)
+        else:
+            reason = f"{listed(scales)} may scale it, in a way that llama.cpp doesn't"
             joined[name] = refused(path, name, entry, reason)
-    return join_layers(path, Contents({**joined}, stored.metadata), [])
+    return stored._replace(tensors={**joined})
+
+
+def possible_scales(
+    entries: Mapping[str, Entry], metadata: Mapping[str, Any]
+) -> dict[str, list[str]]:
+    """By the name of each matrix: its scale, or the tensors that may be one."""
+    found, unclaimed = {}, Unclaimed(entries, entries, has_config=False)
+    for name, entry in entries.items():
+        if not _takes_scale(name, entry, metadata):
+            continue
+        is_nvfp4 = entry.format == "nvfp4"
+        if scale := entries.get(_scale_name(name)):
+            if _fits(scale, entry) or (is_nvfp4 and not name.endswith(_ROUTER)):
+                found[name] = [_scale_name(name)]
+        elif is_nvfp4 and ARCHITECTURE in metadata:
+            found[name] = [o for o in unclaimed.in_layer(name, [name]) if _fits(entries[o], entry)]
+    return found
 
 
 def stored_entries(tensors: Mapping[str, Entry], metadata: Mapping[str, Any]) -> dict[str, Entry]:
-    """The reverse of `read_layers`. The entries must be made in order, each once."""
+    """The reverse of `apply_scales`. The entries must be made in order, each once."""
     stored = {}
     for name, entry in tensors.items():
         if not entry.has_scale:
@@ -86,7 +106,7 @@ def _takes_scale(name: str, entry: Entry, metadata: Mapping[str, Any]) -> bool:
         return entry.dtype is None or len(entry.shape) > 1
     is_matrix = name.endswith(".weight") and len(entry.shape) in (2, 3)
     holds_weights = entry.dtype is None or entry.dtype in FLOATS
-    return is_matrix and holds_weights and "general.architecture" in metadata
+    return is_matrix and holds_weights and ARCHITECTURE in metadata
 
 
 def _fits(scale: Entry, weight: Entry) -> bool:
