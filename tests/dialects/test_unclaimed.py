@@ -30,6 +30,10 @@ NORM = {"norm.weight": np.ones(4, np.float16)}
         ("m.up.codes", "m.up.codebooks"),
         ("m.experts.down_proj", "m.experts.down_proj_weight_scale"),
         ("m.experts.w13_weight", "m.experts.w13_step"),
+        ("weight", "scale"),
+        ("qweight", "step_size"),
+        ("m.up.w", "m.up.w::step"),
+        ("m.up.weight_index", "m.up.table"),
     ],
 )
 def test_codes_never_pass_for_weights(tmp_path, config, dtype, codes, other):
@@ -48,6 +52,20 @@ def test_scales_that_are_bytes_too(tmp_path, config, other):
     stored = {f"experts.{name}": np.ones((2, 8, 16), np.uint8) for name in ("down_proj", other)}
     with pytest.raises(nmm.FormatError, match=other):
         nmm.load(write(tmp_path, config, stored))["experts.down_proj"]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("qweight", np.int32), ("weight_packed", np.uint8)])
+def test_codes_that_are_stored_flat(tmp_path, name, dtype):
+    stored = {f"up.{name}": np.ones(256, dtype), "up.step": np.ones(8, np.float32)}
+    with pytest.raises(nmm.FormatError, match=r"'up\.step'"):
+        nmm.load(write(tmp_path, None, stored))[f"up.{name}"]
+
+
+@pytest.mark.parametrize("name", ["moe.down", "moe/down"])
+def test_under_a_config_all_small_floats_need_scales(tmp_path, name):
+    stored = {name: np.ones((8, 32), e4m3), "moe.weight": np.ones((2, 32), np.float32)}
+    with pytest.raises(nmm.FormatError, match="scales are missing"):
+        nmm.load(write(tmp_path, FP8, stored))[name]
 
 
 def test_codes_in_gguf(tmp_path):
@@ -156,6 +174,7 @@ ORDINARY = {
         "train.tokens_shifted": np.int32,
         "weight": np.int8,
     },
+    "a graph": {"edge_weight": np.int32, "features": np.float32},
 }
 
 

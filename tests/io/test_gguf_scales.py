@@ -50,9 +50,13 @@ def test_dense_matrices_in_a_model_and_nothing_else(tmp_path):
     assert_holds(nmm.load(tmp_path / "m.gguf"), stored)
 
 
-@pytest.mark.parametrize(("name", "size"), [("a.scale", 4), ("a.weight_scale_2", 1)])
-def test_a_scale_that_llama_cpp_would_not_apply(tmp_path, name, size):
+@pytest.mark.parametrize("usual", [{}, {"a.scale": np.ones(1, np.float32)}])
+@pytest.mark.parametrize(
+    ("name", "size"), [("a.scale", 4), ("a.weight_scale_2", 1), ("a.pre_quant_scale", 64)]
+)
+def test_a_scale_that_llama_cpp_would_not_apply(tmp_path, usual, name, size):
     stored = {"a.weight": (np.zeros((4, 36), np.uint8), "nvfp4"), name: np.ones(size, np.float32)}
+    stored = usual | stored
     with pytest.raises(nmm.FormatError, match=f"'{name}' may scale it"):
         nmm.load(write_gguf(tmp_path / "m.gguf", stored))["a.weight"]
 

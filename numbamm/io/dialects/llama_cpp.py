@@ -62,12 +62,11 @@ def possible_scales(
     for name, entry in entries.items():
         if not _takes_scale(name, entry, metadata):
             continue
-        is_nvfp4 = entry.format == "nvfp4"
-        if scale := entries.get(_scale_name(name)):
-            if _fits(scale, entry) or (is_nvfp4 and not name.endswith(_ROUTER)):
-                found[name] = [_scale_name(name)]
-        elif is_nvfp4 and ARCHITECTURE in metadata:
-            found[name] = [o for o in unclaimed.in_layer(name, [name]) if _fits(entries[o], entry)]
+        own, scale = _scale_name(name), entries.get(_scale_name(name))
+        is_strict = entry.format == "nvfp4" and not name.endswith(_ROUTER)
+        found[name] = [own] if scale and (is_strict or _fits(scale, entry)) else []
+        if is_strict and ARCHITECTURE in metadata:
+            found[name] += [other for other in unclaimed.in_layer(name, [name]) if other != own]
     return found
 
 

@@ -22,7 +22,10 @@ _HARMLESS = re.compile(
     r"|(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)(_inv|_ub|_bits)?"
     r"|(input|output)_quantizer\._amax|qscale_act|scale_input"
 )
-_INDICES = re.compile(r"(.+_)?(ids?|index|mask|bias)")  # old models keep their mask as `bias`
+# Old models keep their mask as `bias`. A `weight_index` picks from a codebook.
+_INDICES = re.compile(r"(?!weight_i)(.+_)?(ids?|index|mask|bias)")
+_CODES = "weight", "qweight"  # whatever their shape, and even outside any module
+_SEPARATORS = "._:/"
 _SMALL_FLOATS = (
     *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float4_e2m1fn),
     *(ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz),
@@ -43,7 +46,7 @@ class Unclaimed:
         self._children: dict[str, dict[object, list[str]]] = {}  # by module, then by dtype
         for name in self._sorted:
             module, _, leaf = name.rpartition(".")
-            if module and not _BIAS.fullmatch(leaf):
+            if not _BIAS.fullmatch(leaf):
                 by_dtype = self._children.setdefault(module, {})
                 by_dtype.setdefault(entries[name].dtype, []).append(name)
 
@@ -60,14 +63,17 @@ class Unclaimed:
         is_small_float = entry.dtype in _SMALL_FLOATS
         if not (is_small_float or _is_integer(entry)) or _INDICES.fullmatch(leaf):
             return None
-        if len(entry.shape) < 2 and leaf != "weight":
+        is_bytes = entry.dtype is not None and entry.dtype.itemsize == 1
+        is_flat_codes = leaf in _CODES or (is_bytes and "weight" in leaf and bool(entry.shape))
+        if len(entry.shape) < 2 and not is_flat_codes:
             return None
         is_main = bool(module) and (leaf == "weight" or f"{module}.weight" not in self._names)
         if not is_small_float and "weight" not in leaf.lower():
             others = self._beside_integers(name, is_main)
         else:
             others = self._beside_codes(name, is_main)
-            if not others and self._has_config and is_main and len(entry.shape) > 1:
+            needs_scales = self._has_config and (is_main or is_small_float)
+            if not others and needs_scales and len(entry.shape) > 1:
                 return f"it holds {entry.dtype} codes, and their scales are missing"
         if not others:
             return None
@@ -77,11 +83,14 @@ class Unclaimed:
     def _beside_codes(self, name: str, is_main: bool) -> list[str]:
         stem, (module, _, leaf) = re.sub(r"[._]weight$", "", name), name.rpartition(".")
         harmless = {name, f"{stem}.bias", f"{stem}_bias"}
-        found = (other for other in self._extending(stem, "._") if other not in harmless)
+        found = (other for other in self._extending(stem, _SEPARATORS) if other not in harmless)
         # A model that was simply cast to fp8 has siblings too, all of that dtype.
         skipped = None if "weight" in leaf.lower() else str(self._entries[name].dtype)
-        siblings = self._children.get(module, {}) if is_main else {}
+        is_whole_file = name in _CODES  # as the state of a single layer is
+        siblings = self._children.get(module, {}) if is_main or is_whole_file else {}
         near = (o for kind, group in siblings.items() if str(kind) != skipped for o in group)
+        if is_whole_file:  # but it may be data too, where `image_scale` belongs to `image`
+            near = (o for o in near if self._may_be_scales(o) and not self._has_owner(o))
         return _few(itertools.chain(found, (other for other in near if other != name)))
 
     def _beside_integers(self, name: str, is_main: bool) -> list[str]:
@@ -89,10 +98,14 @@ class Unclaimed:
         entry, module = self._entries[name], name.rpartition(".")[0]
         if entry.dtype is None or entry.dtype.itemsize == 8:
             return []
-        found = _few(self._extending(name, "._")) if module or entry.dtype == np.int8 else []
+        may_be_codes = module or entry.dtype == np.int8
+        found = _few(self._extending(name, _SEPARATORS)) if may_be_codes else []
         for group in self._children.get(module, {}).values() if is_main else ():
             found += [o for o in group[:_MAX_LISTED] if self._is_model or _says_scale(o)]
         return _few(other for other in found if other != name and self._may_be_scales(other))
+
+    def _has_owner(self, name: str) -> bool:
+        return "_" in name and name.partition("_")[0] in self._names
 
     def _may_be_scales(self, name: str) -> bool:
         """Floats, or their bytes, as which powers of two are mostly stored."""
