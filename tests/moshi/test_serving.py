@@ -252,16 +252,17 @@ def test_it_says_when_it_cannot_keep_up(serving, monkeypatch, caplog):
 def test_memory_is_flat_over_200_connections(serving):
     async def test(client, _):
         sizes = []
+        tracemalloc.start()
         try:
-            for count in 20, 200:
+            for count in 5, 200:
                 for _ in range(count):
                     await chat(client, PCM[:60], 1)
+                await asyncio.sleep(0.5)  # for the server to finish with the last
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
-                tracemalloc.start()
         finally:
             tracemalloc.stop()
-        assert sizes[1] < 1_000_000  # a conversation takes 300 kB
+        assert sizes[1] - sizes[0] < 200 * 5000  # a conversation's caches take over 100 kB
 
     serving("moshi", test)
 
