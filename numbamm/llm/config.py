@@ -19,6 +19,7 @@ _ARITHMETIC = re.compile(
     "rope|rotary|alibi|softcap|multiplier|scal(e|ar|ing)|clip|window|chunk_size|norm|bias|expert"
     "|residual|logit|bidirectional|only_layers|sparse_step|sink"
 )
+_FACTOR = re.compile("multiplier|scal(e|ing)|factor|expert|sparse_step")  # 1 is neutral too
 _UNDERSTOOD = {
     *("rms_norm_eps", "rope_theta", "rope_scaling", "rope_parameters", "attention_bias"),
     *("mlp_bias", "num_experts", "output_router_logits", "chunk_size_feed_forward"),
@@ -82,8 +83,9 @@ def with_defaults(config: Settings, family: Family) -> Settings:
 
 
 def _refuse_unknown_keys(config: Settings, family: Family) -> None:
+    config.choice("is_causal", [True], True)
     for key, value in config.values.items():
-        is_neutral = not value or (value == 1 and value is not True)
+        is_neutral = not value or (value == 1 and value is not True and _FACTOR.search(key))
         if _ARITHMETIC.search(key) and not (is_neutral or key in _UNDERSTOOD | {*family.defaults}):
             raise config.refusal(
                 f"{quoted(key)} is {quoted(value)}, and numbamm's {family.model_type} has no such"
@@ -120,6 +122,11 @@ def _ropes(config: Settings, family: Family, head_size: int) -> tuple[Rope, Rope
     given = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if "rope_local_base_freq" not in family.defaults:
         rope = _rope(config, given, "rope_theta", head_size)
+        if (stated := config.section("rope_parameters").get("rope_theta", rope.base)) != rope.base:
+            raise config.refusal(
+                f"rope_scaling hides rope_parameters, whose rope_theta is {quoted(stated)}; move"
+                " its keys into rope_parameters"
+            )
         return rope, rope
     full = given.section(_FULL) if given.values.keys() & {_FULL, _SLIDING} else given
     return (

@@ -35,6 +35,13 @@ def assert_same_tensors(got, want):
         ("llama3", {"residual_multiplier": 0.2}, "residual_multiplier"),
         ("llama3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ("llama3", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 2}}, "'mscale'"),
+        (
+            "llama3",
+            {"rope_scaling": {"type": "yarn", "factor": 2}, "rope_parameters": {"rope_theta": 1e6}},
+            "hides rope_parameters",
+        ),
+        ("llama3", {"is_causal": False}, "is_causal"),
+        ("llama3", {"clip_qkv": 1.0}, "clip_qkv"),
         ("llama3", {"rms_norm_eps": "small"}, "rms_norm_eps must be a positive number"),
         ("llama3", {"num_key_value_heads": 3}, "can't be shared"),
         ("llama3", {"num_hidden_layers": 10**9}, "the limit is"),
