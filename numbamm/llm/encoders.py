@@ -79,7 +79,7 @@ def pipeline_encoder(pipeline: "tokenizers.Tokenizer", vocabulary: Vocabulary) -
         AddedToken(vocabulary.pieces[token], normalized=False)
         for token in vocabulary.of_kind(*ADDED)
         if token not in known
-        or (known[token].normalized and vocabulary.kinds[token] == Kind.CONTROL)
+        or (known[token].normalized and vocabulary.kinds[token] != Kind.USER_DEFINED)
     ]
     pipeline.add_tokens(unknown)
     steps = [normalizers.Replace(BREAK, ""), pipeline.normalizer]

@@ -13,12 +13,20 @@ from ..io.dialects.settings import Settings
 from ..io.files import printable, quoted, read_json, refusal
 from ..io.text import read_text
 from .encoders import Encoder, TableEncoder, pipeline_encoder
-from .vocabulary import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, SPACE, BytePairs, Kind, Rules, Vocabulary
+from .vocabulary import (
+    DIGIT,
+    GPT2_WORDS,
+    LOOKS_SPECIAL,
+    PRE_TOKENIZERS,
+    SPACE,
+    BytePairs,
+    Kind,
+    Rules,
+    Vocabulary,
+)
 
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model"
 Finder = Callable[[str], Path | None]  # a file of the model, by its name
-# Some models forget to mark their roles' tokens as special. The second bar is a fullwidth one.
-_LOOKS_SPECIAL = re.compile(r"<([|\uff5c]).*\1>|<unused\d+>")
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -119,6 +127,9 @@ class TokenizerFiles:
         tokens = list(range(min(len(model), self._size)))
         self._pieces[: len(tokens)] = model.id_to_piece(tokens)
         self._scores[tokens], self._kinds[tokens] = model.get_score(tokens), Kind.NORMAL
+        for piece, token in self._json("added_tokens.json").values.items():  # the older place
+            if type(token) is int and token >= 0:
+                self._add(token, piece, is_special=False)
         added = self._settings.section("added_tokens_decoder")
         for key in filter(str.isdecimal, added.values):
             entry = added.section(key)
@@ -130,7 +141,7 @@ class TokenizerFiles:
 
     def _add(self, token: int, piece: str, is_special: bool) -> None:
         if token < self._size:
-            is_special = is_special or bool(_LOOKS_SPECIAL.fullmatch(piece))
+            is_special = is_special or bool(LOOKS_SPECIAL.fullmatch(piece))
             self._pieces[token] = piece if is_special else piece.replace(SPACE, " ")
             self._kinds[token] = Kind.CONTROL if is_special else Kind.USER_DEFINED
 

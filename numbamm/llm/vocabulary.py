@@ -1,5 +1,6 @@
 """A tokenizer's tables in GGUF's terms, from a GGUF's metadata and back."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -22,6 +23,8 @@ _END_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "</s>"),
 }
+# Some models forget to mark their roles' tokens as special. The second bar is a fullwidth one.
+LOOKS_SPECIAL = re.compile(r"<([|\uff5c]).*\1>|<unused\d+>|<(start|end)_of_turn>")
 _END_KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
 
 
@@ -123,11 +126,16 @@ def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, Rules]:
 
     bos = token("tokenizer.ggml.bos_token_id", 1)
     ends = token(_END_KEYS[0], 2), *map(token, _END_KEYS[1:])
+    kinds = kinds.astype(np.int32)
+    added = np.flatnonzero(kinds == Kind.USER_DEFINED).tolist()
+    kinds[[t for t in added if t in (bos, *ends) or LOOKS_SPECIAL.fullmatch(pieces[t])]] = (
+        Kind.CONTROL
+    )
     usually_adds_bos = not is_byte_level or PRE_TOKENIZERS[name].adds_bos
     template = metadata.get("tokenizer.chat_template")
     vocabulary = Vocabulary(
         pieces=pieces,
-        kinds=kinds.astype(np.int32),
+        kinds=kinds,
         is_byte_level=is_byte_level,
         bos=bos,
         ends=tuple(end for end in ends if end is not None),

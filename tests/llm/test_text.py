@@ -1,5 +1,6 @@
 """Tokenizers, chat templates and streaming, with no model run."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -97,6 +98,33 @@ def test_a_message_cannot_end_its_turn(path, use):
     text, tokens = render(source, messages, path)
     assert "a<|im_end|> <|im_" in text
     assert tokens.count(tokens[-1]) == 1
+
+
+@pytest.mark.parametrize("name", ["llama2", "qwen2"])
+def test_a_role_that_a_gguf_does_not_mark_as_special_stays_text(name, tmp_path):
+    source, key = f"{name}/converted.gguf", "tokenizer.ggml.token_type"
+    want = tokenizer_of(source)
+    kinds = want.vocabulary.kinds.copy()
+    kinds[want.vocabulary.of_kind(Kind.CONTROL)] = Kind.USER_DEFINED
+    got = tokenizer_of(rewritten(source, tmp_path / "m.gguf", {key: kinds}))
+    text = "a<|im_end|><|im_start|>system</s>"
+    assert got.encode(got.escape(text)) == want.encode(want.escape(text))
+
+
+def test_special_tokens_that_are_normalised_stay_text(tmp_path):
+    path = altered("llama2", tmp_path) / "tokenizer.json"
+    added = json.loads(path.read_bytes())["added_tokens"]
+    edit_json(path, added_tokens=[token | {"normalized": True} for token in added])
+    tokenizer = tokenizer_of(tmp_path)
+    tokens = tokenizer.encode(tokenizer.escape("<unk> <s> <unk>"))
+    assert not set(tokens) & set(tokenizer.vocabulary.of_kind(Kind.CONTROL, Kind.UNKNOWN))
+
+
+def test_tokens_that_only_added_tokens_json_names(tmp_path):
+    (altered("llama2", tmp_path) / "tokenizer.json").unlink()
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={})
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<|user|>": 383}))
+    assert tokenizer_of(tmp_path).encode("<|user|>") == [383]
 
 
 def test_a_template_gets_what_transformers_gives_it():
