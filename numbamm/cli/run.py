@@ -91,13 +91,19 @@ def run(arguments: argparse.Namespace) -> None:
             messages = opening
             continue
         asked = [*messages, {"role": "user", "content": line}]
-        if (length := len(model.encode(asked))) <= sequence.context:
+        try:
+            _check_fits(model.encode(asked), sequence.context)
+        except ValueError as problem:  # at a terminal, a bad message must not end the chat
+            if not sys.stdin.isatty():
+                raise
+            print(f"Not sent: {printable(problem)}. {_CLEAR} starts again.", file=sys.stderr)
+        else:
             messages = [*asked, {"role": "assistant", "content": answer(asked)}]
-            continue
-        problem = f"the chat would have {length} tokens, and the context holds {sequence.context}"
-        if not sys.stdin.isatty():
-            raise ValueError(problem)
-        print(f"Not sent: {problem}. {_CLEAR} starts again.", file=sys.stderr)
+
+
+def _check_fits(chat: list[int], context: int) -> None:
+    if len(chat) > context:
+        raise ValueError(f"the chat would have {len(chat)} tokens, and the context holds {context}")
 
 
 def _lines() -> Iterator[str]:

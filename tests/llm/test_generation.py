@@ -181,6 +181,20 @@ def test_a_chat_remembers_clears_and_says_when_it_is_full(model, command):
     assert "the context holds 99" in printed.err
 
 
+def test_at_a_terminal_a_bad_message_loses_no_chat(command, monkeypatch):
+    arguments = "run", PATH, "--max-tokens=4"
+    want = command(*arguments, stdin="one\ntwo\n").out
+
+    def typed():
+        monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+        return ["one", "half a character: \udcc3", "two"]
+
+    monkeypatch.setattr("numbamm.cli.run._lines", typed)
+    printed = command(*arguments)
+    assert printed.out == want
+    assert "Not sent" in printed.err
+
+
 def test_perplexity_and_divergence(model, load, command, tmp_path):
     text = "The type of an object determines the operations that it supports.\n" * 2
     (tmp_path / "text").write_text(text, "utf-16", newline="\r\n")
