@@ -1,4 +1,4 @@
-"""Draw the README's chart from the docs' first table: `python -m asv_benchmarks.peers.chart`."""
+"""Draw the README's chart from the docs' Zen 5 table: `python -m asv_benchmarks.peers.chart`."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ _COLOURS = {"numbamm": "#1f6fb2", "ggml": "#9aa3ab", "ONNX Runtime": "#e0a458"}
 
 
 def _first_table() -> list[list[str]]:
-    table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text("utf-8"), re.MULTILINE)
+    table = re.search(r"\| format .*\n(\|.*\n)+", (DOCS / "performance.md").read_text("utf-8"))
     assert table
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table[0].splitlines()]
 

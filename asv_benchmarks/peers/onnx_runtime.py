@@ -35,7 +35,9 @@ class Matmul:
         nodes, weights, tensors = [], [], _tensors(blocks, bits)
         for copy in range(copies):
             names = f"codes{copy}", f"scales{copy}"
-            weights += map(numpy_helper.from_array, tensors, names)
+            # Each differs, or else ONNX Runtime could hold them once, within the caches.
+            different = (np.roll(tensor, copy, axis=0) for tensor in tensors)
+            weights += map(numpy_helper.from_array, different, names)
             options = {"domain": "com.microsoft", "accuracy_level": _INT8_ACTIVATIONS, **sizes}
             nodes.append(helper.make_node("MatMulNBits", ["x", *names], [f"y{copy}"], **options))
         source, *results = (

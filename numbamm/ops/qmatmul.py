@@ -48,8 +48,8 @@ def qmatmul(
     scale : float, optional
         Both are applied before the result is rounded to its dtype.
     exact : bool
-        Keep `x` in floats. Otherwise it is rounded to int8 block by block, as ggml does, which
-        is faster and adds an error of about 0.6%; a row with a NaN or an infinity then gives NaN.
+        Keep `x` in floats. Otherwise it is rounded to int8 block by block, but for its outliers,
+        which is faster and adds an error of about 1%; a row with NaN or infinity then gives NaN.
         fp8 is always exact, as are the rare variants whose scales change within 32 weights.
         On a GPU, more than four rows are scaled and rounded to float16 instead, in any format.
 

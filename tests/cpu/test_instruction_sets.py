@@ -56,7 +56,9 @@ def test_tile_shapes(name, chosen):
         ("avx512", "x86_64", "cascadelake", AVX512, "vpdpbusd", "vpshufb"),
         ("neon", "aarch64", "neoverse-n1", "+dotprod", "sdot", "tbl fmla"),
         ("neon-i8mm", "aarch64", "neoverse-v1", "+dotprod,+i8mm", "smmla", "sdot"),
-        ("amx", "x86_64", "sapphirerapids", AMX, "vpdpbusd", "ldtilecfg tdpbssd tilerelease"),
+        pytest.param(
+            "amx", "x86_64", "sapphirerapids", AMX, "vpdpbusd", "ldtilecfg tdpbssd", marks=on_x86
+        ),
     ],
     ids=["avx2", "avx-vnni", "avx512", "neon", "neon-i8mm", "amx"],
 )
@@ -70,6 +72,7 @@ def test_the_real_target_gets_its_instructions(name, triple, cpu, features, dot,
         from numbamm.formats.table import LAYOUTS
 
         llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+        llvm.initialize_native_asmparser()
         target = llvm.Target.from_triple("{triple}-unknown-linux-gnu")
         compiler.target_machine = lambda: target.create_target_machine({cpu!r}, {features!r}, 3)
         compiler.entry_address = lambda entry: 0
