@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import weakref
 
 import aiohttp
 import msgpack
@@ -174,6 +175,38 @@ def test_malformed_messagepack(serving):
     serving("stt", test)
 
 
+@pytest.mark.parametrize("last", [b"\6", b"\7"], ids=["closed", "refused"])
+def test_caches_are_freed_without_the_garbage_collector(serving, monkeypatch, last, caplog):
+    held, join = weakref.WeakSet(), engine.Engine.join
+
+    def watch(self, conversation):
+        held.update([conversation.state, conversation.stream, conversation.voice])
+        join(self, conversation)
+
+    async def test(client, _):
+        await chat(client)  # compiling makes cycles of its own
+        monkeypatch.setattr(engine.Engine, "join", watch)
+        async with client.ws_connect(CHAT) as socket:
+            await socket.send_bytes(b"\1" + np.tile(PCM, 50).tobytes())
+            for _ in range(3):
+                await socket.receive_bytes()
+            assert len(held) == 3
+            await socket.send_bytes(last)
+            while last == b"\7" and (await socket.receive_bytes())[0] != 5:
+                pass
+        await chat(client, PCM[:60], 1)
+        for _ in range(100):
+            await asyncio.sleep(0.05 * bool(held))
+        assert not held
+
+    gc.disable()
+    try:
+        serving("moshi", test)
+    finally:
+        gc.enable()
+    assert "a step failed" not in caplog.text
+
+
 def test_slots_are_limited_and_a_silent_client_loses_its_own(serving, monkeypatch):
     async def test(client, _):
         async with client.ws_connect(CHAT) as silent:
@@ -202,6 +235,18 @@ def test_a_client_that_does_not_read_sits_out(folders):
 
     asyncio.run(drain())
     assert [each.state.step_idx() for each in running.conversations] == [64, 100]
+
+
+def test_a_reply_that_fails_ends_only_its_own_conversation(folders):
+    lm, mimi = MoshiLm.load(folders["moshi"]), Mimi.load(CODEC, 2)
+    running, greedy = engine.Engine(lm, mimi, 2), LogitsProcessor(0)
+    for reply in lambda _: 1 / 0, lambda _: [b"x"]:
+        state = MoshiGenState(None, greedy, greedy, GenerateConfig.for_model(lm))
+        running.join(each := engine.Conversation(state, mimi, reply))
+        each.receive(np.zeros(20))
+    asyncio.run(running._tick())
+    sent = [each.outbox.get_nowait() for each in running.conversations]
+    assert [*map(type, sent)] == [engine.Refusal, bytes]
 
 
 @pytest.mark.parametrize(

@@ -133,11 +133,10 @@ async def _exchange(socket: web.WebSocketResponse, engine: Engine, protocol: Pro
         for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
     finally:
-        engine.conversations.remove(conversation)
+        engine.leave(conversation)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        conversation.release()
 
 
 async def _listen(socket: web.WebSocketResponse, engine: Engine, protocol: Protocol) -> None:

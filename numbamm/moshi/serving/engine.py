@@ -1,10 +1,11 @@
 """The slots, and the loop that advances every conversation that has a frame waiting."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -55,8 +56,9 @@ class Conversation(Listener):
         self.received, self.queued = self.received + len(pcm), self.queued + len(pcm)
 
     def release(self) -> None:
-        """Break the cycle through `reply`, so that the caches go now and not at a collection."""
-        self.reply = lambda _: ()
+        """Free the caches now. Tracebacks keep this object until a collection, which is rare."""
+        del self.state, self.stream, self.voice, self.reply
+        self._pieces.clear()
 
     @property
     def is_ready(self) -> bool:
@@ -77,6 +79,7 @@ class Engine:
     def __init__(self, lm: MoshiLm, mimi: Mimi, slots: int) -> None:
         self.lm, self.mimi, self.slots = lm, mimi, slots
         self.conversations: list[Conversation] = []
+        self._stepping: list[Conversation] = []
         self.has_news = asyncio.Event()
         self._ticks: deque[float] = deque(maxlen=_PACE_TICKS)
         self._warned = -float(_WARNING_SECONDS)
@@ -85,6 +88,11 @@ class Engine:
         if len(self.conversations) >= self.slots:
             raise Refusal(f"all {self.slots} slots are in use; try again later")
         self.conversations.append(conversation)
+
+    def leave(self, conversation: Conversation) -> None:
+        self.conversations.remove(conversation)
+        if conversation not in self._stepping:  # or else the step releases it as it ends
+            conversation.release()
 
     @property
     def load(self) -> float:
@@ -104,18 +112,16 @@ class Engine:
         ready, start = [each for each in self.conversations if each.is_ready], time.monotonic()
         if not ready:
             return False
-        try:
-            spoken = await asyncio.to_thread(
-                self._step, ready, [each.next_frame() for each in ready]
-            )
+        self._stepping, frames = ready, [each.next_frame() for each in ready]
+        with _refusing_on_failure(ready):
+            spoken = await asyncio.to_thread(self._step, ready, frames)
             for each in ready:
-                for message in each.reply(spoken.get(each)):
-                    each.outbox.put_nowait(message)
-        except Exception:  # the server goes on, for later clients
-            _log.exception("a step failed")
-            for each in ready:
-                each.queued = 0
-                each.outbox.put_nowait(Refusal("the model failed; the server's log says why"))
+                with _refusing_on_failure([each]):
+                    for message in each.reply(spoken.get(each)):
+                        each.outbox.put_nowait(message)
+        self._stepping = []
+        for each in {*ready} - {*self.conversations}:
+            each.release()
         self._ticks.append(time.monotonic() - start)
         if self.load > 1 and start - self._warned > _WARNING_SECONDS:
             self._warned = start
@@ -134,3 +140,15 @@ class Engine:
         said = {each: codes for each in ready if (codes := each.state.last_audio_frame())}
         spoken = self.mimi.decode_many([each.voice for each in said], [*said.values()])
         return dict(zip(said, spoken, strict=True))
+
+
+@contextlib.contextmanager
+def _refusing_on_failure(conversations: list[Conversation]) -> Iterator[None]:
+    """An error ends these conversations, and the server goes on."""
+    try:
+        yield
+    except Exception:
+        _log.exception("a step failed")
+        for each in conversations:
+            each.queued = 0
+            each.outbox.put_nowait(Refusal("the model failed; the server's log says why"))
