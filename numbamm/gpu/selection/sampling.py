@@ -14,7 +14,7 @@ from .digits import LOADS, find_threshold
 from .keys import Keys, key_rule
 from .scans import block_scan
 
-_THREADS = 1024
+_THREADS = 512
 _WHOLE = 2.0**30  # what a row's integer weights add up to, but for rounding
 _FLOAT32 = np.dtype(np.float32)
 

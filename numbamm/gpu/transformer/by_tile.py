@@ -6,7 +6,8 @@ values pass through shared memory, each arriving while the other is multiplied.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,9 +18,12 @@ from ..simt.powers import divide, multiplier_for, peak_of, undo
 from .ring import RUN, Ring
 from .softmax import LOWEST, Share
 
+Fragment: TypeAlias = Callable[[], Value]  # gives 16 columns of a warp's queries
+
 QUERIES, LEAST_SIZE = 64, 32
 _WARP_QUERIES = 16
 _THREADS = QUERIES // _WARP_QUERIES * WARP
+_HELD = 128  # the longest heads whose queries stay in registers
 _QUAD = 4  # lanes that share a row of a tensor-core product
 
 
@@ -37,7 +41,7 @@ def attend_tile(dtype: np.dtype[Any], padded: int) -> Program:
     int8 is scaled and rounded to bfloat16 on its way to shared memory.
     """
     half = BFLOAT16 if dtype == np.int8 else dtype
-    keys = 64 if padded <= 128 else 16  # in a tile: as many as there are registers for
+    keys = 64 if padded <= _HELD else 32  # in a tile: as many as there are registers for
     pitch = padded + RUN  # so that 8 rows lie in different banks
 
     def body(
@@ -74,6 +78,9 @@ def attend_tile(dtype: np.dtype[Any], padded: int) -> Program:
         starts = [queries + query_of(row) * ring.pitch.to(np.int64) + column for row in own]
         fragments, scales = _load_queries(starts, ring.pitch, padded, half)
         own_tokens = [row // group for row in own]
+
+        if padded > _HELD:
+            fragments = _parked(fragments)
 
         tiles = [simt.shared(half, keys * pitch) for _ in range(2)]
         fetch = functools.partial(_fetch, ring, tiles, keys, padded, newest)
@@ -115,7 +122,7 @@ def attend_tile(dtype: np.dtype[Any], padded: int) -> Program:
 
 def _load_queries(
     starts: list[Pointer], length: Value, padded: int, half: np.dtype[Any]
-) -> tuple[list[Value], Value]:
+) -> tuple[list[Fragment], Value]:
     """Two rows as left operands, and what undoes the scaling that keeps them in float16's range."""
     words, scales = [], []
     for start in starts:
@@ -127,7 +134,17 @@ def _load_queries(
         words.append([simt.pack_halves(pair[0] * lift, pair[1] * lift, half) for pair in pairs])
         scales.append(undo(lift))
     both = [word for pair in zip(*words, strict=True) for word in pair]
-    return [simt.vector(both[at : at + 4]) for at in range(0, len(both), 4)], simt.vector(scales)
+    fours = [both[at : at + 4] for at in range(0, len(both), 4)]
+    return [functools.partial(simt.vector, four) for four in fours], simt.vector(scales)
+
+
+def _parked(fragments: list[Fragment]) -> list[Fragment]:
+    """The same, kept in shared memory. Each thread has its own, so no barrier is needed."""
+    room = simt.shared(np.uint32, len(fragments) * _THREADS * 4) + simt.thread_index() * 4
+    places = [room + number * _THREADS * 4 for number in range(len(fragments))]
+    for place, fragment in zip(places, fragments, strict=True):
+        place.store(fragment())
+    return [functools.partial(place.load, 4) for place in places]
 
 
 def _fetch(
@@ -155,12 +172,12 @@ def _fetch(
     simt.commit_copies()
 
 
-def _scores(fragments: list[Value], tile: Pointer, keys: int, half: np.dtype[Any]) -> list[Value]:
+def _scores(fragments: list[Fragment], tile: Pointer, keys: int, half: np.dtype[Any]) -> list[Value]:
     """The products of a warp's queries with each 8 keys of a tile."""
     pitch, (matrix, line) = 16 * len(fragments) + RUN, divide(simt.lane_index(), 8)
     own = tile + ((matrix >> 1) * 8 + line) * pitch + (matrix & 1) * 8
     scores = [simt.constant(0, np.float32, 4)] * (keys // 8)
-    for depth, fragment in enumerate(fragments):
+    for depth, fragment in enumerate(get() for get in fragments):
         for eight in range(0, len(scores), 2):
             words = simt.load_matrices(own + (8 * eight * pitch + 16 * depth))
             scores[eight] = simt.mma(fragment, words[:2], scores[eight], half)
