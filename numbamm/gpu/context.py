@@ -1,10 +1,11 @@
 """All that kernels' drivers need of a GPU: memory, transfers and launches, under one config."""
 
+import contextlib
 import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -29,7 +30,8 @@ class _Work(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.outers: list[tuple[int | None, Stream]] = []  # what each open `with` replaced
+        self.outers: list[tuple[int | None, Stream, Stream]] = []  # for each open `with`
+        self.set_aside: Stream = None  # the real stream, while a decoy is current
         self.recording: list[_Work] | None = None
         # The temporaries that a program's steps share, and how many the current step has taken.
         self.scratch: list[Any] | None = None
@@ -55,33 +57,37 @@ class Context:
         weakref.finalize(self, self.pool.release).atexit = False
 
     def __enter__(self) -> Self:
-        device, stream = self.device, self._stream
-        selected = device.select()
+        device, thread = self.device, self._thread
+        selected, stream = device.select(), thread.set_aside or self._stream
         outer = device.current_stream()
-        if stream is not None and outer is not stream:
-            try:
-                if outer.ptr:  # CUDA itself keeps it in order with the default stream
-                    self.follow(stream, outer)
-                stream.__enter__()
-            except BaseException:
-                device.deselect(selected)
-                raise
-        self._thread.outers.append((selected, outer))
+        if stream is None or outer is stream:
+            thread.outers.append((selected, None, outer))
+            return self
+        try:
+            self._hand_over(outer, outer, stream)
+            stream.__enter__()
+        except BaseException:
+            device.deselect(selected)
+            raise
+        thread.outers.append((selected, stream, outer))
         return self
 
     def __exit__(self, *_error: object) -> None:
-        (selected, outer), stream = self._thread.outers.pop(), self._stream
+        selected, stream, outer = self._thread.outers.pop()
         try:
-            if stream is not None and outer is not stream:
+            if stream is not None:
                 stream.__exit__()
                 outer.use()  # CuPy returns to the last `with`, and forgets a stream chosen by `use`
-                if outer.ptr:
-                    self.follow(outer, stream)
+                self._hand_over(outer, stream, outer)
             elif not self.config.enable_async:
                 outer.synchronize()
             self.pool.after_call()
         finally:
             self.device.deselect(selected)
+
+    def _hand_over(self, outer: Stream, leader: Stream, follower: Stream) -> None:
+        if outer.ptr and not self._thread.set_aside:  # CUDA orders the default stream by itself
+            self.follow(follower, leader)
 
     def publish(self) -> None:
         """Outside `with`: have streams that follow the default one, as other Gpus' do, follow ours.
@@ -195,13 +201,35 @@ class Context:
                     work.enqueue()
 
             as_graph = self.config.graph_optimization >= GraphOptimizationLevel.EXTENDED
-            at_once = self.device.capture(one_by_one) if as_graph and works else one_by_one
+            at_once = self.device.capture(one_by_one).launch if as_graph and works else one_by_one
 
         def replay() -> None:
             with self:
                 self._do(one_by_one if self.is_recording else at_once, works)
 
         return replay
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Do work at once, even while a step is being recorded."""
+        recording, self._thread.recording = self._thread.recording, None
+        try:
+            yield
+        finally:
+            self._thread.recording = recording
+
+    def refusing_others(self, step: Callable[[], object]) -> None:
+        """Run a user's step while recording. Anyone else's work is caught on a decoy stream."""
+        outer = self._thread.set_aside
+        self._thread.set_aside = self.device.current_stream()
+        try:
+            is_clean = self.device.is_empty(self.device.capture(step))
+        finally:
+            self._thread.set_aside = outer
+        if not is_clean:
+            raise ValueError(
+                "a recorded step can't make CuPy's calls: a replay would leave them out"
+            )
 
     def _do(self, enqueue: Callable[[], None], touches: Sequence[Any]) -> None:
         if self._thread.recording is None:

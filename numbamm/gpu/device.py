@@ -189,16 +189,21 @@ class Device:
     def clear(self, address: int, count: int) -> None:
         self._runtime.memsetAsync(address, 0, count, self.current_stream().ptr)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """What `work` launches, as a graph. It must not allocate, load a kernel or wait."""
+    def capture(self, work: Callable[[], object]) -> Any:
+        """What `work` puts on the current stream, as a CuPy graph. None of it runs."""
         with self.using(stream := self.new_stream(isolated=True)):
             stream.begin_capture()
             try:
                 work()
             finally:
                 graph = stream.end_capture()
-        launch: Callable[[], None] = graph.launch
-        return launch
+        return graph
+
+    def is_empty(self, graph: Any) -> bool:
+        from cuda.bindings import driver  # CuPy has no call for this
+
+        *_, nodes = driver.cuGraphGetNodes(graph.graph)
+        return not nodes
 
     def seconds(self, work: Callable[[], None]) -> float:
         """How long the device takes over what `work` launches."""

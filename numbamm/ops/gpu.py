@@ -98,8 +98,8 @@ class Gpu:
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
         """A function that repeats the kernels of `step`, without the cost of calling them.
 
-        `step` is called once, and its kernels are listed instead of run. It must make only
-        numbamm's calls that leave their results on the device. Each replay reads the same device
+        `step` is called once, and its kernels are listed instead of run. Anything but
+        numbamm's calls that leave their results on the device is a ValueError. Each replay reads the same device
         arrays and writes the same results; numbers and host arrays keep the values that they had.
         From `GraphOptimizationLevel.EXTENDED` up, a replay is one CUDA graph.
         """
@@ -107,7 +107,7 @@ class Gpu:
             raise TypeError(f"record: step must be callable, got {type(step).__name__}")
         with self:
             context = self._context
-            replay = context.record(step)
+            replay = context.record(lambda: context.refusing_others(step))
 
         def replay_in_order() -> None:
             replay()

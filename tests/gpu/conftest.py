@@ -38,6 +38,7 @@ def interpreted():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(simulator.world, "is_plugged_in", True)
+        patch.setattr("cuda.bindings.driver.cuGraphGetNodes", simulator.cuGraphGetNodes)
         patch.setattr(compiler, "to_cubin", leave_as_ptx)
         simulator.world.log.clear()
         try:

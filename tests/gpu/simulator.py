@@ -360,6 +360,11 @@ def graphInstantiate(graph):
     return _handle(_objects[graph])
 
 
+def cuGraphGetNodes(graph):
+    """As NVIDIA's own binding gives it: the status, no nodes, and their number."""
+    return 0, [], len(_objects[graph])
+
+
 @_runtime
 def graphLaunch(graph, stream):
     world.log.append(("graph", len(_objects[graph])))

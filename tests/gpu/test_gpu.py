@@ -162,6 +162,17 @@ def test_a_recording_cannot_give_results_to_the_host(gpu, a):
     assert_product(nmm.matmul(a, a), a, a)
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_recording_refuses_cupys_own_work(make_gpu, a, is_async):
+    gpu = make_gpu(enable_async=is_async)
+    x = gpu.asarray(a)
+    with pytest.raises(ValueError, match="can't make CuPy's calls"):
+        gpu.record(lambda: nmm.matmul(x, a).data.memset_async(0, 4))
+    out = gpu.asarray(0 * a)
+    gpu.record(lambda: nmm.matmul(x, a, out))()
+    assert_product(out.get(), a, a)
+
+
 def test_a_recording_refuses_what_a_replay_would_get_wrong(gpu, a):
     x, cache = gpu.asarray(a[:, None]), nmm.nn.KVCache(1, 9, 16)
     with pytest.raises(ValueError, match="can't advance a KVCache"):

@@ -302,3 +302,29 @@ def test_a_narrow_product_is_split_along_k(rows, dtype, context, rng, launched, 
 def test_a_models_products_keep_most_of_an_h100_busy(width, warps):
     grid, _ = product.divide_depth(width // 32, 64, 1, warps, 132, True)
     assert np.prod(grid) >= 132 * 0.45
+
+
+@pytest.mark.parametrize("outliers", [[2000], [-1e20], [1e6, -2000, 100]])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 100), (4, 2100)])
+def test_outliers_do_not_erase_their_neighbours(rows, columns, outliers, rng):
+    w, x = rng.standard_normal((20, columns)), rng.standard_normal((rows, columns), np.float32)
+    order, places = rng.permutation(columns), rng.choice(columns, len(outliers), replace=False)
+    w[:, places], x[::2, places] = 0, outliers
+    q, weights = from_blocks(Q4_0, nmm.quantize(w[:, order], "q4_0").to_blocks(), columns, order)
+    assert nmse(nmm.qmatmul(x, q), x.astype(float) @ weights.T) < 1e-4
+
+
+@pytest.mark.parametrize("layout", [Q4_K, LAYOUTS["q6_k"]], ids=repr)
+def test_an_outlier_meets_its_own_column_of_weights(layout, rng):
+    q, weights = random_array(layout, 20, 512, rng)
+    for column in range(3, 512, 67):
+        x = rng.standard_normal(512, np.float32) * 1e-12
+        x[column : column + 2] = 1, 1e-3
+        assert_allclose(nmm.qmatmul(x, q), weights @ x, atol=1e-6 * abs(weights).max())
+
+
+def test_a_row_of_weights_too_wide_for_float16_keeps_its_digits(rng):
+    w = rng.standard_normal((4, 128)) * np.repeat([1e9, 1e-9], 64)
+    q, x = nmm.quantize(w, "nf4"), rng.standard_normal((9, 128), np.float32)
+    x[:, :64] = 0
+    assert nmse(nmm.qmatmul(x, q), x @ nmm.dequantize(q, np.float64).T) < 1e-5

@@ -31,6 +31,7 @@ _TOKENS = 8  # rows of x in one tensor-core product
 _PITCH = TEAM_ROWS + QUAD  # so that lanes store their sums in different banks
 _LINE = simt.WARP * RUN // 2  # words of x in one load of a warp's
 _TWO_256S, _LARGEST_E4M3 = 0x5C005C00, 448
+_LEAST_BOUND = 2.0**-8  # of a group's weights, whose scale then keeps 8 bits or more
 _TWO_1024S = 0x64006400  # a byte in the mantissa of this float16 counts in ones
 
 
@@ -171,19 +172,27 @@ def _twice(value: Value) -> Value:
 
 @kernel({(LAYOUTS["q4_k"],): ""})
 def find_multipliers(layout: Layout) -> Program:
-    """For each row of a panel, a power of two under which all of `_unpacker`'s numbers fit."""
+    """For each row of a panel, a power of two under which all of `_unpacker`'s numbers fit.
 
-    def body(panels: Bytes, multipliers: Floats, blocks: Int32) -> None:
+    It sets `too_wide` if some of them are then too small for float16 to hold their digits.
+    """
+
+    def body(panels: Bytes, multipliers: Floats, too_wide: Int32s, blocks: Int32) -> None:
         in_step, lane = divide(simt.lane_index(), PANEL_ROWS)
-        peak = simt.Var(simt.constant(0, np.float32))
+        peak, least = (simt.Var(simt.constant(value, np.float32)) for value in (0, np.inf))
         for block in simt.loop(blocks, start=in_step, step=simt.WARP // PANEL_ROWS):
             start = strips.block_at(layout, panels, simt.block_index(), blocks, block)
             (row,) = strips.read_strip(layout, start, lane, 1)
-            peak.value = peak_of([peak.value, *_bounds(layout, row)])
+            bounds = _bounds(layout, row)
+            peak.value = peak_of([peak.value, *bounds])
+            for size in [peak_of(bounds)] if layout.small_float else map(abs, bounds):
+                least.value = simt.where((size > 0) & (size < least.value), size, least.value)
         simt.warp_barrier()
         multiplier = multiplier_for(peak_of([peak.value, simt.shuffle_xor(peak.value, PANEL_ROWS)]))
         with simt.when(in_step == 0):
             multipliers[simt.block_index() * PANEL_ROWS + lane] = multiplier
+        with simt.when(least.value * multiplier < _LEAST_BOUND):
+            too_wide.atomic("or", 1)
 
     return Program(body, simt.WARP)
 

@@ -17,18 +17,19 @@ from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
 from ..routing import open_tile
-from ..simt import Bytes, Float32, Floats, Int32, Int32s, Pointer, Value
+from ..simt import WARP, Bytes, Float32, Floats, Int32, Int32s, Pointer, Value
 from ..simt.powers import divide, peak_of
 from . import strips
 from .activations import RUN, read_run, row_of
+from .outliers import SPAN, dot_span, limit_of
 from .strips import QUAD
 from .tiles import Results, Teams, totals
 
 WARPS = 16
+_THREADS = WARPS * WARP
 TILE_SIZES = 1, 2, 4
-STEP_BLOCKS = simt.WARP * QUAD // PANEL_ROWS
+STEP_BLOCKS = WARP * QUAD // PANEL_ROWS
 _ROOM = 48 << 10  # for x; the first-level cache has the rest, for loads in flight
-_SPAN = 32  # columns of x that share a scale
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
@@ -89,10 +90,14 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
                 strips.prefetch(layout, start, part * QUAD + quad, parts * QUAD)
 
         prefetch(teams.member())
+        peaks = simt.shared(np.float32, tile_size * _THREADS)
         for place in range(tile_size):
             row, length = row_of(x, tile.slot(place), slots_per_row, columns)
-            _round_row(layout, row, length, order, blocks, records + blocks * (place * record))
+            rounded_row = records + blocks * (place * record)
+            peak = _round_row(layout, row, length, order, blocks, rounded_row)
+            peaks[simt.thread_index() + place * _THREADS] = peak
         simt.barrier()
+        limits = [limit_of(peaks + place * _THREADS, WARPS) for place in range(tile_size)]
 
         sums = [simt.Var(simt.constant(0, np.float32, QUAD)) for _ in range(tile_size)]
         steps = divide(blocks + (STEP_BLOCKS - 1), STEP_BLOCKS)[0] * parts
@@ -105,7 +110,7 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
                 for groups in strips.groups_of_part(layout, part):
                     rows = strips.read_strip(layout, start, quad * QUAD)
                     for group in groups:
-                        _add_group(layout, rows, group, rounded, sums)
+                        _add_group(layout, rows, group, rounded, limits, sums)
         simt.warp_barrier()
 
         partial = simt.shared(np.float32, WARPS * tile_size * PANEL_ROWS)
@@ -115,21 +120,54 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
             with simt.when(in_step == 0):
                 line = simt.warp_index() * tile_size + place
                 (partial + line * PANEL_ROWS + quad * QUAD).store(own.value)
+        simt.warp_barrier()
+
+        def add_outliers(place: Value) -> None:
+            """A team's members share the search for the spans that were left out."""
+            lane, block_spans = simt.lane_index(), layout.block_size // SPAN
+            row, length = row_of(x, tile.slot(place), slots_per_row, columns)
+            limit = limits[0]
+            for other in range(1, tile_size):
+                limit = simt.where(place == other, limits[other], limit)
+            own = partial + (simt.warp_index() * tile_size + place) * PANEL_ROWS + lane
+            spans = blocks * block_spans
+            for first in simt.loop(spans, start=teams.member() * WARP, step=teams.size * WARP):
+                block, span = divide(first + lane, block_spans)
+                group = span * (SPAN // layout.group_size)
+                summary = _summary(layout, records + (blocks * place + block) * record, group)
+                peak = summary.load_if(block < blocks).view(np.float32)
+                left = simt.Var(simt.ballot(peak > limit))
+                for _ in simt.loop_while(lambda: left.value != 0):  # noqa: B023
+                    lowest = first + simt.popcount(left.value - 1 & ~left.value).view(np.int32)
+                    left.value &= left.value - 1
+                    column, (block, span) = lowest * SPAN + lane, divide(lowest, block_spans)
+                    is_moved = ~order.is_null() & (column < length)
+                    source = simt.where(is_moved, (order + column).load_if(is_moved), column)
+                    value = (row + source).load_if(column < length)
+                    start = strips.block_at(layout, panels, panel, blocks, block)
+                    dot = dot_span(layout, start, lane & PANEL_ROWS - 1, span, value)
+                    with simt.when(lane < PANEL_ROWS):
+                        own[0] += dot
+
+        for each in simt.loop(tile_size):
+            add_outliers(each)
         results = Results(out, bias, scale, add)
         for total in totals(tile, teams, partial, PANEL_ROWS):
             results.write(total.value, expert, total.slot, total.row - teams.first_row, width)
 
-    return Program(body, WARPS * simt.WARP)
+    return Program(body, _THREADS)
 
 
 def _round_row(
     layout: Layout, row: Pointer, length: Value, order: Pointer, blocks: Value, records: Pointer
-) -> None:
-    runs = blocks * (layout.block_size // RUN)
-    for first in simt.loop(runs, start=simt.warp_index() * simt.WARP, step=WARPS * simt.WARP):
+) -> Value:
+    """Write a row's records, and give the largest magnitude that this thread met."""
+    runs, largest = blocks * (layout.block_size // RUN), simt.Var(simt.constant(0, np.float32))
+    for first in simt.loop(runs, start=simt.warp_index() * WARP, step=_THREADS):
         run = first + simt.lane_index()
         values = read_run(row, length, order, run * RUN)
-        peak = simt.warp_reduce(peak_of(values), simt.fmax_nan, _SPAN // RUN)
+        largest.value = simt.fmax(largest.value, own := peak_of(values))
+        peak = simt.warp_reduce(own, simt.fmax_nan, SPAN // RUN)
         lift = simt.where(peak < 1, simt.constant(2.0**32, np.float32), 2.0**-32)  # for any peak
         inverse = 127 * simt.fast_reciprocal(peak * lift)
         codes = [*simt.fma(values * lift, inverse, _ROUNDER).view(np.uint32)]
@@ -147,6 +185,7 @@ def _round_row(
             with simt.when(within == 0):
                 finite_peak = simt.fma(peak, 0, peak).view(np.int32)  # infinity becomes NaN
                 _summary(layout, record, group).store(simt.vector([finite_peak, total]))
+    return largest.value
 
 
 def _summary(layout: Layout, record: Pointer, group: Value | int) -> Pointer:
@@ -154,7 +193,12 @@ def _summary(layout: Layout, record: Pointer, group: Value | int) -> Pointer:
 
 
 def _add_group(
-    layout: Layout, rows: list[strips.Row], group: int, records: list[Pointer], sums: list[simt.Var]
+    layout: Layout,
+    rows: list[strips.Row],
+    group: int,
+    records: list[Pointer],
+    limits: list[Value],
+    sums: list[simt.Var],
 ) -> None:
     """The peak comes last, so that x may have any size: nothing overflows unless the sum does."""
     levels, unit = integer_levels(layout.levels) if layout.levels else ([], 1.0)
@@ -168,7 +212,7 @@ def _add_group(
     weights = [[values(row, word) for word in strips.words_of(layout, group)] for row in rows]
     scales = simt.vector([row.scale(group, unit / 127) for row in rows])
     offsets = [row.offset(group, 1 / 127) for row in rows if layout.dmin]
-    for record, own in zip(records, sums, strict=True):
+    for record, limit, own in zip(records, limits, sums, strict=True):
         x = (record + group * layout.group_size).cast(np.int32).load(layout.group_size // 4)
         peak, total = _summary(layout, record, group).load(2)
         dots = [total * -layout.zero] * len(rows)
@@ -177,4 +221,5 @@ def _add_group(
         terms = simt.vector([dot.to(np.float32) for dot in dots]) * scales
         if offsets:
             terms = simt.fma(simt.vector(offsets), total.to(np.float32), terms)
-        own.value = simt.fma(terms, peak.view(np.float32), own.value)
+        peak = peak.view(np.float32)
+        own.value = simt.fma(terms, simt.where(peak > limit, 0, peak), own.value)

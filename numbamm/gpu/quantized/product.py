@@ -48,12 +48,13 @@ def multiply(
     rows = routing.rows_per_expert if routing else slots
     layout, few = matrix.storage.layout, _tile_size(rows, matvec.TILE_SIZES)
     operands = context, x, matrix, out, epilogue, routing, slots
-    if is_exact or x.dtype == _FLOAT64 or (rows <= few and layout.needs_floats):
-        _Job(*operands, _tile_size(rows, (*exact.WARPS,))).in_floats()
-    elif rows <= few and matvec.fits(layout, few, matrix.storage.row_blocks):
+    is_exact = is_exact or x.dtype == _FLOAT64 or (rows <= few and layout.needs_floats)
+    if not is_exact and rows <= few and matvec.fits(layout, few, matrix.storage.row_blocks):
         _Job(*operands, few).in_bytes()
-    else:
+    elif not is_exact and matrix.storage.fits_float16(context):
         _Job(*operands, _tile_size(rows, (*gemm.WARPS,))).in_halves()
+    else:
+        _Job(*operands, _tile_size(rows, (*exact.WARPS,))).in_floats()
 
 
 @functools.lru_cache(1024)

@@ -31,13 +31,22 @@ class DeviceStorage:
         self.device_order = None if self.order is None else context.tensor(self.order.astype("i4"))
         count, self.row_blocks, _ = panels.shape
         self.multipliers = context.empty((count * PANEL_ROWS,), np.float32)
-        context.launch(
-            find_multipliers(self.layout), count, panels, self.multipliers, self.row_blocks
-        )
+        with context.unrecorded():  # weights never change
+            self._too_wide = context.zeros((1,), np.int32)
+            arguments = panels, self.multipliers, self._too_wide, self.row_blocks
+            context.launch(find_multipliers(self.layout), count, *arguments)
+        self._fits_float16: bool | None = None
+
+    def fits_float16(self, context: Context) -> bool:
+        """Whether no row's weights differ too much in size. The first answer waits for the GPU."""
+        if self._fits_float16 is None:
+            with context.unrecorded():
+                self._fits_float16 = not context.read(self._too_wide)[0]
+        return self._fits_float16
 
     def take(self, rows: NDArray[np.intp]) -> "DeviceStorage":
         """A copy of some rows."""
-        with self.context as context:
+        with self.context as context, context.unrecorded():
             copy = DeviceStorage(context, self, self._gather(rows))
         context.publish()
         return copy

@@ -45,11 +45,12 @@ def attend(
     if dtype != np.float32 and sharers >= _LEAST_FOR_TILES:
         kernel = by_tile.attend_tile(dtype, max(padded, by_tile.LEAST_SIZE))
         blocks = sequences * kv_heads * ceildiv(sharers, by_tile.QUERIES)
+        parts = ceildiv(size, by_tile.MOST_COLUMNS)
     else:
-        kernel, blocks = by_query.attend_query(dtype, padded // RUN), rows * heads
-    to_fill = _RESIDENT * context.device.multiprocessors // blocks
+        kernel, blocks, parts = by_query.attend_query(dtype, padded // RUN), rows * heads, 1
+    to_fill = _RESIDENT * context.device.multiprocessors // (blocks * parts)
     splits = max(1, min(to_fill, longest // _LEAST_SPLIT, _MOST_SPLITS))
     shares = context.scratch((rows * heads, splits, 2 + size), np.float32) if splits > 1 else None
-    context.launch(kernel, (blocks, splits), queries, rings, shares, out, *sizes)
+    context.launch(kernel, (blocks, splits, parts), queries, rings, shares, out, *sizes)
     if shares is not None:
         context.launch(merge_splits(), rows * heads, shares, out, size, splits)

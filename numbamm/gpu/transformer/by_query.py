@@ -12,7 +12,6 @@ from .ring import RUN, Ring
 from .softmax import RunningShare, Share, merged
 
 _WARPS = 8  # so that a block has a thread for each element of the longest head
-_AT_ONCE = 3  # positions whose loads a lane has in flight; a fourth spills on sm_80
 
 
 @kernel({(FLOAT16, 16): "LDG.E.128 MUFU.EX2", (np.dtype(np.int8), 8): "LDG.E.64"})
@@ -22,6 +21,7 @@ def attend_query(dtype: np.dtype[Any], lanes: int) -> Program:
     Every subgroup keeps a running softmax over its own positions. Their shares are merged within
     the warp, and then the block. The grid is (rows * heads, splits).
     """
+    at_once = 2 if dtype == np.int8 else 3  # positions in flight; one more spills on sm_80
     subgroups, share_size = WARP // lanes, lanes * RUN + 2
 
     def body(
@@ -63,8 +63,8 @@ def attend_query(dtype: np.dtype[Any], lanes: int) -> Program:
 
         running, stride = RunningShare(RUN), simt.block_count(1) * (_WARPS * subgroups)
         start = (simt.block_index(1) * _WARPS + simt.warp_index()) * subgroups
-        for age in simt.loop(seen, start=start, step=stride * _AT_ONCE):
-            running.add([share_of(age + subgroup + stride * n) for n in range(_AT_ONCE)])
+        for age in simt.loop(seen, start=start, step=stride * at_once):
+            running.add([share_of(age + subgroup + stride * n) for n in range(at_once)])
 
         share = running.value
         for level in range(subgroups.bit_length() - 1):

@@ -6,8 +6,7 @@ values pass through shared memory, each arriving while the other is multiplied.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,10 @@ from ..simt.powers import divide, multiplier_for, peak_of, undo
 from .ring import RUN, Ring
 from .softmax import LOWEST, Share
 
-Fragment: TypeAlias = Callable[[], Value]  # gives 16 columns of a warp's queries
-
 QUERIES, LEAST_SIZE = 64, 32
+MOST_COLUMNS = 128  # of the result, for one block
 _WARP_QUERIES = 16
 _THREADS = QUERIES // _WARP_QUERIES * WARP
-_HELD = 128  # the longest heads whose queries stay in registers
 _QUAD = 4  # lanes that share a row of a tensor-core product
 
 
@@ -35,14 +32,15 @@ _QUAD = 4  # lanes that share a row of a tensor-core product
     }
 )
 def attend_tile(dtype: np.dtype[Any], padded: int) -> Program:
-    """For heads of up to `padded` elements. The grid is (sequences * kv_heads * tiles, splits).
+    """For heads of up to `padded` elements.
 
+    The grid is (sequences * kv_heads * tiles of queries, splits, parts of the result's columns).
     Queries and softmax weights are rounded to the ring's 16-bit dtype, and sums are in float32.
     int8 is scaled and rounded to bfloat16 on its way to shared memory.
     """
     half = BFLOAT16 if dtype == np.int8 else dtype
-    keys = 64 if padded <= _HELD else 32  # in a tile: as many as there are registers for
-    pitch = padded + RUN  # so that 8 rows lie in different banks
+    keys = 64 if padded <= MOST_COLUMNS else 32  # in a tile: as many as there are registers for
+    widths = padded, min(padded, MOST_COLUMNS)  # of the tiles of keys and of values
 
     def body(
         queries: Floats,
@@ -79,13 +77,15 @@ def attend_tile(dtype: np.dtype[Any], padded: int) -> Program:
         fragments, scales = _load_queries(starts, ring.pitch, padded, half)
         own_tokens = [row // group for row in own]
 
-        if padded > _HELD:
-            fragments = _parked(fragments)
+        # Lines are a run longer than their data, so that 8 of them lie in different banks.
+        tiles = [simt.shared(half, keys * (width + RUN)) for width in widths]
+        lefts = simt.constant(0, np.int32), simt.block_index(2) * MOST_COLUMNS
 
-        tiles = [simt.shared(half, keys * pitch) for _ in range(2)]
-        fetch = functools.partial(_fetch, ring, tiles, keys, padded, newest)
+        def fetch(which: int, first: Value) -> None:
+            _fetch(ring, which, (first, lefts[which]), newest, tiles[which], (keys, widths[which]))
+
         peaks, weights = (Var(simt.constant(value, np.float32, 2)) for value in (LOWEST, 0))
-        sums = [Var(simt.constant(0, np.float32, 4)) for _ in range(padded // 8)]
+        sums = [Var(simt.constant(0, np.float32, 4)) for _ in range(widths[1] // 8)]
         odds = [Var(simt.constant(0, np.uint32, 4)) for _ in range(keys // 16)]
         start, step = oldest + simt.block_index(1) * keys, simt.block_count(1) * keys
         fetch(0, start)
@@ -109,20 +109,19 @@ def attend_tile(dtype: np.dtype[Any], padded: int) -> Program:
         simt.wait_copies(0)
 
         totals = simt.warp_reduce(weights.value, lanes=_QUAD)
+        offsets = [eight + place for eight in range(0, widths[1], 8) for place in (0, 1)]
         for side, row in enumerate(rows):
             with simt.when(row < count):
-                for eight, each in enumerate(sums):
-                    share = Share(
-                        peaks.value[side], totals[side], each.value[2 * side : 2 * side + 2]
-                    )
-                    share.write(shares, out, query_of(row), size, column + 8 * eight)
+                values = [each.value[2 * side + place] for each in sums for place in (0, 1)]
+                share = Share(peaks.value[side], totals[side], simt.vector(values))
+                share.write(shares, out, query_of(row), size, lefts[1] + column, offsets)
 
     return Program(body, _THREADS, resident=2)
 
 
 def _load_queries(
     starts: list[Pointer], length: Value, padded: int, half: np.dtype[Any]
-) -> tuple[list[Fragment], Value]:
+) -> tuple[list[Value], Value]:
     """Two rows as left operands, and what undoes the scaling that keeps them in float16's range."""
     words, scales = [], []
     for start in starts:
@@ -134,36 +133,26 @@ def _load_queries(
         words.append([simt.pack_halves(pair[0] * lift, pair[1] * lift, half) for pair in pairs])
         scales.append(undo(lift))
     both = [word for pair in zip(*words, strict=True) for word in pair]
-    fours = [both[at : at + 4] for at in range(0, len(both), 4)]
-    return [functools.partial(simt.vector, four) for four in fours], simt.vector(scales)
-
-
-def _parked(fragments: list[Fragment]) -> list[Fragment]:
-    """The same, kept in shared memory. Each thread has its own, so no barrier is needed."""
-    room = simt.shared(np.uint32, len(fragments) * _THREADS * 4) + simt.thread_index() * 4
-    places = [room + number * _THREADS * 4 for number in range(len(fragments))]
-    for place, fragment in zip(places, fragments, strict=True):
-        place.store(fragment())
-    return [functools.partial(place.load, 4) for place in places]
+    return [simt.vector(both[at : at + 4]) for at in range(0, len(both), 4)], simt.vector(scales)
 
 
 def _fetch(
     ring: Ring,
-    tiles: list[Pointer],
-    keys: int,
-    padded: int,
-    newest: Value,
     which: int,
-    first: Value,
+    corner: tuple[Value, Value],
+    newest: Value,
+    tile: Pointer,
+    shape: tuple[int, int],
 ) -> None:
     """Start to copy a tile of keys (0) or of values (1). Past any edge it holds zeros."""
-    line, run = divide(simt.thread_index(), padded // RUN)
-    array, column = ring.arrays[which], run * RUN
-    for offset in range(0, keys, _THREADS * RUN // padded):
+    (first, left), (keys, width) = corner, shape
+    line, run = divide(simt.thread_index(), width // RUN)
+    array, column = ring.arrays[which], left + run * RUN
+    for offset in range(0, keys, _THREADS * RUN // width):
         position = first + line + offset
         is_there, slot = (position <= newest) & (column < ring.pitch), ring.slot(position)
         source = array + simt.where(is_there, slot * ring.pitch + column, 0)
-        to = tiles[which] + (line + offset) * (padded + RUN) + column
+        to = tile + (line + offset) * (width + RUN) + run * RUN
         if array.dtype == np.int8:
             scale = (ring.scales[which] + slot).load_if(is_there)
             to.store(source.load_if(is_there, RUN).to(np.float32) * scale)
@@ -172,12 +161,12 @@ def _fetch(
     simt.commit_copies()
 
 
-def _scores(fragments: list[Fragment], tile: Pointer, keys: int, half: np.dtype[Any]) -> list[Value]:
+def _scores(fragments: list[Value], tile: Pointer, keys: int, half: np.dtype[Any]) -> list[Value]:
     """The products of a warp's queries with each 8 keys of a tile."""
     pitch, (matrix, line) = 16 * len(fragments) + RUN, divide(simt.lane_index(), 8)
     own = tile + ((matrix >> 1) * 8 + line) * pitch + (matrix & 1) * 8
     scores = [simt.constant(0, np.float32, 4)] * (keys // 8)
-    for depth, fragment in enumerate(get() for get in fragments):
+    for depth, fragment in enumerate(fragments):
         for eight in range(0, len(scores), 2):
             words = simt.load_matrices(own + (8 * eight * pitch + 16 * depth))
             scores[eight] = simt.mma(fragment, words[:2], scores[eight], half)

@@ -1,6 +1,7 @@
 """A softmax that is computed in parts, as the attention kernels' lanes, warps and blocks do."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,17 +29,26 @@ class Share(NamedTuple):
     def result(self) -> Value:
         return self.sums * simt.fast_reciprocal(self.weight)
 
-    def write(self, shares: Pointer, out: Pointer, query: Value, size: Value, first: Value) -> None:
-        """Store neighbouring elements of a query's result or, if there are splits, of its share."""
+    def write(
+        self,
+        shares: Pointer,
+        out: Pointer,
+        query: Value,
+        size: Value,
+        first: Value,
+        offsets: Sequence[int] = (0,),
+    ) -> None:
+        """Store a query's result or, if there are splits, its share, at `first + offsets`."""
         split, splits = simt.block_index(1), simt.block_count(1)
         own = shares + (query * splits.to("i8") + split.to("i8")) * (2 + size).to(np.int64)
         with simt.when((splits > 1) & (first == 0)):
             own[0], own[1] = self.peak, self.weight
         whole = out + query * size.to(np.int64)
         to = simt.pointer_at(simt.where(splits > 1, (own + 2).address, whole.address), np.float32)
-        for place, value in enumerate(simt.where(splits > 1, self.sums, self.result())):
-            with simt.when(first + place < size):
-                to[first + place] = value
+        factor = simt.where(splits > 1, 1, simt.fast_reciprocal(self.weight))
+        for offset, value in zip(offsets, self.sums, strict=True):
+            with simt.when(size - first > offset):
+                (to + first)[offset] = value * factor
 
 
 class RunningShare:
