@@ -1,4 +1,4 @@
-"""The GPU beside cuBLAS and `torch.topk`, both through PyTorch, against the targets for an H100."""
+"""The GPU beside PyTorch's cuBLAS, attention and top-k, against the targets for an H100."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +19,13 @@ Row = tuple[str, str, str, str]
 class Peer(Protocol):
     def products(self, dtype: str, rows: int, side: int, copies: int) -> float: ...
 
-    def top_k(self, values: Any, is_sorted: bool) -> float: ...
+    def top_k(self, values: Any, k: int, is_sorted: bool) -> float: ...
+
+    def attention(self, tokens: int, length: int) -> float: ...
 
 
-def seconds(run: Run, wait: Run, turn: float = 0.05, turns: int = 5) -> float:
-    """The median over turns, each of enough calls that waiting for the device doesn't count."""
+def seconds(run: Run, wait: Run, least: float = 0.05, rounds: int = 5) -> float:
+    """The median over rounds, each of enough calls that waiting for the device doesn't count."""
 
     def timed(calls: int) -> float:
         start = time.perf_counter()
@@ -33,8 +35,8 @@ def seconds(run: Run, wait: Run, turn: float = 0.05, turns: int = 5) -> float:
         return (time.perf_counter() - start) / calls
 
     timed(1)
-    calls = int(turn / timed(1)) + 1
-    return float(np.median([timed(calls) for _ in range(turns)]))
+    calls = int(least / timed(1)) + 1
+    return float(np.median([timed(calls) for _ in range(rounds)]))
 
 
 class Torch:
@@ -57,10 +59,20 @@ class Torch:
                 torch.matmul(x, matrix.T)
         return seconds(graph.replay, torch.cuda.synchronize) / copies
 
-    def top_k(self, values: Any, is_sorted: bool) -> float:
-        torch, k = self._torch, values.size // 100
+    def top_k(self, values: Any, k: int, is_sorted: bool) -> float:
+        torch = self._torch
         tensor = torch.from_numpy(values).cuda()
         return seconds(lambda: torch.topk(tensor, k, sorted=is_sorted), torch.cuda.synchronize)
+
+    def attention(self, tokens: int, length: int) -> float:
+        torch, (heads, kv_heads, size) = self._torch, cases.HEADS
+        shapes = (heads, tokens), (kv_heads, length), (kv_heads, length)
+        qkv = [torch.randn(1, *shape, size, device="cuda", dtype=torch.float16) for shape in shapes]
+        attend = torch.nn.functional.scaled_dot_product_attention
+        attend(*qkv, is_causal=tokens > 1, enable_gqa=True)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            attend(*qkv, is_causal=tokens > 1, enable_gqa=True)
+        return seconds(graph.replay, torch.cuda.synchronize)
 
 
 def kernel_rows(
@@ -90,10 +102,35 @@ def kernel_rows(
             goal = 0.6 if (dtype, rows) == ("float16", side) else None
             yield _row(f"{dtype}, {rows} x {side} x {side}", ours, ratio, "cuBLAS", goal)
 
+    k = length // 100
     for is_sorted in False, True:
-        ours = timer(cases.selection(gpu, gpu.asarray(values), is_sorted), gpu.synchronize)
+        ours = timer(cases.selection(gpu, gpu.asarray(values), k, is_sorted), gpu.synchronize)
         name = f"top 1% of {length:,}, {'sorted' if is_sorted else 'unsorted'}"
-        yield _row(name, ours, peer.top_k(values, is_sorted) / ours, "torch.topk", 3)
+        yield _row(name, ours, peer.top_k(values, k, is_sorted) / ours, "torch.topk", 3)
+
+
+def step_rows(
+    gpu: nmm.Gpu,
+    peer: Peer,
+    length: int,
+    vocabulary: int,
+    timer: Callable[[Run, Run], float] = seconds,
+) -> Iterator[Row]:
+    """What a language model needs beside its products."""
+    for tokens in length, 1:
+        ours = timer(cases.attention(gpu, tokens, length), gpu.synchronize)
+        name = f"attention, {tokens} of {length} positions"
+        yield _row(name, ours, peer.attention(tokens, length) / ours, "torch's SDPA", None)
+
+    logits = np.random.default_rng(0).standard_normal(vocabulary, np.float32)
+    ours = timer(cases.selection(gpu, gpu.asarray(logits), 50, True), gpu.synchronize)
+    ratio = peer.top_k(logits, 50, True) / ours
+    yield _row(f"top 50 of {vocabulary:,}", ours, ratio, "torch.topk", None)
+
+    q, x = gpu.asarray(cases.weights("q4_0", 32)), gpu.asarray(np.ones(32, np.float32))
+    taken = timer(lambda: nmm.qmatmul(x, q), gpu.synchronize)
+    verdict = f"under 20 µs: {'met' if taken < 20e-6 else 'MISSED'}"
+    yield "an eager qmatmul with no work to do", f"{taken * 1e6:,.1f} µs", "", verdict
 
 
 def moshi_rows(gpu: nmm.Gpu) -> Iterator[Row]:
@@ -111,11 +148,22 @@ def _row(name: str, taken: float, ratio: float, peer: str, goal: float | None) -
     return name, f"{taken * 1e6:,.1f} µs", f"{ratio:.2f} times {peer}", verdict
 
 
+_HEADER = "case", "time", "speed", "target"
+
+
+def report_kernels() -> None:
+    tuned = nmm.Gpu(nmm.GpuConfig(graph_optimization=nmm.GraphOptimizationLevel.MAXIMUM))
+    print_table(_HEADER, kernel_rows(tuned, Torch(), cases.SIDE, 1 << 28))
+
+
+def report_models() -> None:
+    print_table(_HEADER, step_rows(nmm.Gpu(), Torch(), 4096, 128_000))
+    print_table(_HEADER, moshi_rows(nmm.Gpu()))
+
+
 def report() -> None:
     if not nmm.gpu_available():
         print("There is no GPU to time.")
         return
-    header = "case", "time", "speed", "target"
-    tuned = nmm.Gpu(nmm.GpuConfig(graph_optimization=nmm.GraphOptimizationLevel.MAXIMUM))
-    print_table(header, kernel_rows(tuned, Torch(), cases.SIDE, 1 << 28))
-    print_table(header, moshi_rows(nmm.Gpu()))
+    report_kernels()
+    report_models()

@@ -8,11 +8,13 @@ import ml_dtypes
 import numpy as np
 
 import numbamm as nmm
+from numbamm.device.protocol import Step
 
 from .moshi_models import conversation, random_lm
 
 Run: TypeAlias = Callable[[], object]
 SIDE, COPIES = 8192, 8
+HEADS = 32, 8, 128  # of queries, of keys and values, and their size: Llama 3 8B's
 _DISTINCT_ROWS = 257  # repeated down each matrix, which costs a product no less
 
 
@@ -41,12 +43,32 @@ def dense_products(gpu: nmm.Gpu, dtype: str, rows: int, side: int, copies: int) 
     return gpu.record(lambda: [nmm.matmul(x, matrix.T, dtype=wide) for matrix in matrices])
 
 
-def selection(gpu: nmm.Gpu, values: Any, is_sorted: bool) -> Run:
+def selection(gpu: nmm.Gpu, values: Any, k: int, is_sorted: bool) -> Run:
     def run() -> None:
         with gpu:
-            nmm.top_k(values, values.size // 100, sorted=is_sorted)
+            nmm.top_k(values, k, sorted=is_sorted)
 
     return run
+
+
+def attention(gpu: nmm.Gpu, tokens: int, length: int) -> Run:
+    """The last `tokens` of `length` positions, over a float16 cache."""
+    (heads, kv_heads, size), half = HEADS, np.dtype(np.float16)
+    with gpu._device as device:
+        rings = device.rings(1, kv_heads, size, length, half, length)
+        x = device.put(noise(length, (heads + 2 * kv_heads) * size, "float32"), np.float32)
+        qkv = [x[:, first * size :] for first in (0, heads, heads + kv_heads)]
+
+        def step(count: int) -> Step:
+            options: dict[str, Any] = {"pitches": (x.shape[1],) * 3, "scale": size**-0.5}
+            plan = device.attention(1, count, *HEADS, half, longest=length, **options)
+            places = device.put(np.append(rings.table, length - count), np.int64)
+            return Step(plan, (*qkv, None, None, None, places, device.zeros((count, heads, size))))
+
+        if tokens < length:
+            device.program([step(length)])()
+        run = device.program([step(tokens)])
+    return lambda: (run(), rings)  # a program has only its rings' addresses
 
 
 class _OnGpu:
@@ -86,7 +108,16 @@ class TopK(_OnGpu):
 
     def setup(self, log2_length: int, is_sorted: bool) -> None:
         draw = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-        self.prepare(lambda gpu: selection(gpu, gpu.asarray(draw(1 << log2_length)), is_sorted))
+        values = draw(1 << log2_length)
+        self.prepare(lambda gpu: selection(gpu, gpu.asarray(values), values.size // 100, is_sorted))
+
+
+class Attention(_OnGpu):
+    params = ([1, 4096],)
+    param_names = ("tokens",)
+
+    def setup(self, tokens: int) -> None:
+        self.prepare(lambda gpu: attention(gpu, tokens, 4096))
 
 
 class MoshiStep(_OnGpu):

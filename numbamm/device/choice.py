@@ -12,6 +12,7 @@ from ..gpu.context import Context
 from ..gpu.device import adopt, all_devices, is_device_array
 from ..gpu.operations import GpuDevice
 from ..gpu.pool import MemoryStats
+from ..gpu.quantized import repeats
 from ..gpu.tensor import Tensor
 from .protocol import Device
 
@@ -41,6 +42,11 @@ def device_for(call: str, *operands: Any, resident: Any = None) -> Device:
             f" {' and '.join(sorted(map(str, numbers)))}"
         )
     return device or (_default_gpu(*numbers) if numbers else CPU)
+
+
+def repeated_product(device: Device, *arguments: Any) -> Any:
+    """What `qmatmul` gives, if a GPU has a short way to it, and otherwise None."""
+    return repeats.product(device.context, *arguments) if type(device) is GpuDevice else None
 
 
 def open_gpu(config: GpuConfig) -> GpuDevice:

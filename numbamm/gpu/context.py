@@ -24,7 +24,7 @@ _LONGEST_GRID, _WIDEST_GRID = (1 << 31) - 1, 65535  # on its first axis, and on 
 class _Work(NamedTuple):
     """Something to put on the current stream, and the tensors that it touches."""
 
-    enqueue: Callable[[], None]
+    enqueue: functools.partial[None]
     touches: Sequence[Any]
 
 
@@ -179,22 +179,30 @@ class Context:
         blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 in blocks:
             return
-        if blocks[0] > _LONGEST_GRID or max(blocks[1], blocks[2]) > _WIDEST_GRID:
+        if blocks[0] > _LONGEST_GRID or blocks[1] > _WIDEST_GRID or blocks[2] > _WIDEST_GRID:
             raise ValueError(
                 f"the arrays are too large for {kernel}: it would need {blocks} blocks"
             )
-        launch = functools.partial(self.device.function(kernel), blocks, kernel.pack(arguments))
-        self._do(launch, arguments)
+        launch, packed = self.device.function(kernel), kernel.pack(arguments)
+        if self._thread.recording is None:
+            launch(blocks, packed)
+        else:
+            self._do(functools.partial(launch, blocks, packed), arguments)
+
+    def list_work(self, step: Callable[[], object]) -> list[_Work]:
+        """What `step` would have the device do. None of it is done."""
+        outer, works = self._thread.recording, list[_Work]()
+        self._thread.recording = works
+        try:
+            step()
+        finally:
+            self._thread.recording, self._thread.scratch = outer, None
+        return works
 
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
-        """List what `step` would have the device do, and give a function that does it."""
-        outer, works = self._thread.recording, list[_Work]()
+        """A function that has the device do what `step` would."""
         with self:
-            self._thread.recording = works
-            try:
-                step()
-            finally:
-                self._thread.recording, self._thread.scratch = outer, None
+            works = self.list_work(step)
 
             def one_by_one() -> None:
                 for work in works:
@@ -205,7 +213,7 @@ class Context:
 
         def replay() -> None:
             with self:
-                self._do(one_by_one if self.is_recording else at_once, works)
+                self._do(functools.partial(one_by_one if self.is_recording else at_once), works)
 
         return replay
 
@@ -231,7 +239,7 @@ class Context:
                 "a recorded step can't make CuPy's calls: a replay would leave them out"
             )
 
-    def _do(self, enqueue: Callable[[], None], touches: Sequence[Any]) -> None:
+    def _do(self, enqueue: functools.partial[None], touches: Sequence[Any]) -> None:
         if self._thread.recording is None:
             enqueue()
         else:

@@ -20,7 +20,7 @@ from .kernel import Kernel
 from .tensor import Tensor
 
 Stream: TypeAlias = Any
-Function: TypeAlias = Callable[[tuple[int, ...], bytes], None]  # takes a grid and packed arguments
+Function: TypeAlias = Callable[[tuple[int, ...], Any], None]  # takes a grid and packed arguments
 
 _INSTALL = 'pip install "numbamm[cuda13]", or "numbamm[cuda12]" for a CUDA 12 driver'
 _OLDEST = 8, 0
@@ -46,7 +46,7 @@ def is_device_array(value: Any) -> bool:
 
 
 def adopt(array: Any) -> Tensor:
-    return Tensor(array.data, array.data.ptr, array.dtype, array.shape, array.strides)
+    return Tensor(memory := array.data, memory.ptr, array.dtype, array.shape, array.strides)
 
 
 def all_devices() -> list["Device"]:
@@ -78,6 +78,7 @@ class Device:
         self._cupy, self._cuda, self._runtime = cupy, cupy.cuda, cupy.cuda.runtime
         self._driver = cupy.cuda.driver
         self.current_stream: Callable[[], Stream] = cupy.cuda.get_current_stream
+        self.array: Callable[..., Any] = cupy.ndarray
         properties = self._runtime.getDeviceProperties(number)
         self.id = number
         self.name: str = properties["name"].decode()
@@ -149,7 +150,7 @@ class Device:
         pointer = tensor.owner
         if tensor.address != pointer.ptr and tensor.size:
             pointer = pointer + (tensor.address - pointer.ptr)
-        return self._cupy.ndarray(tensor.shape, tensor.dtype, pointer, tensor.strides)
+        return self.array(tensor.shape, tensor.dtype, pointer, tensor.strides)
 
     def new_stream(self, *, isolated: bool) -> Stream:
         """Unless it is isolated, CUDA keeps it in order with the default stream."""

@@ -14,6 +14,13 @@ def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@functools.lru_cache(1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """Where an array's bytes start and end, from its first element."""
+    spans = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + itemsize
+
+
 class Tensor:
     """An address with a layout. Strides count bytes, and `owner` keeps the memory alive."""
 
@@ -117,13 +124,9 @@ class Tensor:
         return Tensor(self.owner, self.address, dtype, (*self.shape[:-1], last))
 
     def may_overlap(self, other: "Tensor") -> bool:
-        (low, high), (other_low, other_high) = self._bounds(), other._bounds()
-        return low < other_high and other_low < high
-
-    def _bounds(self) -> tuple[int, int]:
-        spans = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = (self.address + sum(pick(span, 0) for span in spans) for pick in (min, max))
-        return low, high + self.dtype.itemsize
+        low, high = _extent(self.shape, self.strides, self.dtype.itemsize)
+        other_low, other_high = _extent(other.shape, other.strides, other.dtype.itemsize)
+        return low - other_high < other.address - self.address < high - other_low
 
     def __repr__(self) -> str:
         return f"Tensor({self.address:#x}, {self.dtype}, {self.shape}, {self.strides})"

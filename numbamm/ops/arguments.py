@@ -55,7 +55,7 @@ def operand(call: str, name: str, value: Any) -> Array:
         return value
     if (buffer := as_buffer(value)) is None:
         return as_array(call, name, value)
-    if any(offset % buffer.dtype.itemsize for offset in (buffer.address, *buffer.strides)):
+    if math.gcd(buffer.address, *buffer.strides) % buffer.dtype.itemsize:
         raise ValueError(f"{call}: {name} is not aligned to its {buffer.dtype} elements; copy it")
     return buffer
 

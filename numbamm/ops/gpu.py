@@ -98,10 +98,10 @@ class Gpu:
     def record(self, step: Callable[[], object]) -> Callable[[], None]:
         """A function that repeats the kernels of `step`, without the cost of calling them.
 
-        `step` is called once, and its kernels are listed instead of run. Anything but
-        numbamm's calls that leave their results on the device is a ValueError. Each replay reads the same device
-        arrays and writes the same results; numbers and host arrays keep the values that they had.
-        From `GraphOptimizationLevel.EXTENDED` up, a replay is one CUDA graph.
+        `step` is called once, and its kernels are listed instead of run. Anything but numbamm's
+        calls that leave their results on the device is a ValueError. Each replay reads the same
+        device arrays and writes the same results; numbers and host arrays are copied now. From
+        `GraphOptimizationLevel.EXTENDED` up, a replay is one CUDA graph.
         """
         if not callable(step):
             raise TypeError(f"record: step must be callable, got {type(step).__name__}")

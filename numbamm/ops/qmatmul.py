@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..device.choice import CPU, blocks, can_fill, device_for
+from ..device.choice import CPU, blocks, can_fill, device_for, repeated_product
 from ..device.host import thread_count
 from ..device.protocol import Device, Matrix, Plan
 from .arguments import (
@@ -71,6 +71,10 @@ def qmatmul(
         return last[1](x)
     check_type("qmatmul", "q", q, QuantizedArray)
     device = device_for("qmatmul", x, out, bias, resident=q)
+    if device is not CPU and len(q.shape) == 2:
+        result: NDArray[Any] = repeated_product(device, x, q._matrix, out, bias, scale, exact)
+        if result is not None:
+            return result
     rows = float_operand("qmatmul", "x", x)
     shape = product_shape(rows.shape, q.shape)
     exact = flag("qmatmul", "exact", exact)

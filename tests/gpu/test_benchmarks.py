@@ -22,6 +22,19 @@ def test_the_table_has_a_verdict_for_each_kernel_target(make_gpu):
     assert verdicts == [*one_row, "2: met", "2: met", "0.6: met", "3: met", "3: met"]
 
 
+def test_the_table_of_a_models_other_work(make_gpu, monkeypatch):
+    def once(run, wait):
+        run()
+        wait()
+        return 1e-5
+
+    monkeypatch.setattr(suite, "HEADS", (4, 1, 8))
+    peer = SimpleNamespace(attention=lambda *_: 2e-5, top_k=lambda *_: 2e-5)
+    *rows, eager = table.step_rows(make_gpu(), peer, 3, 200, once)
+    assert [speed[:4] for _, _, speed, _ in rows] == ["2.00"] * 3
+    assert eager[-1] == "under 20 µs: met"
+
+
 def test_asv_skips_the_suite_without_a_gpu():
     if has_hardware():
         pytest.skip("there is one")

@@ -328,3 +328,18 @@ def test_a_row_of_weights_too_wide_for_float16_keeps_its_digits(rng):
     q, x = nmm.quantize(w, "nf4"), rng.standard_normal((9, 128), np.float32)
     x[:, :64] = 0
     assert nmse(nmm.qmatmul(x, q), x @ nmm.dequantize(q, np.float64).T) < 1e-5
+
+
+@each_kernel
+def test_a_repeated_product_takes_each_calls_own_arrays(rows, exact, bound, gpu, rng, launched):
+    q, weights = random_array(Q4_0, 40, 64, rng)
+    q, kept = gpu.asarray(q), []
+    for number, (first, scale) in enumerate([(0, 2.0), (0, 2.0), (0, 2.0), (20, 2.0), (20, 3.0)]):
+        x, bias = rng.standard_normal((rows, 64), np.float32), rng.standard_normal(20, np.float32)
+        out = gpu.asarray(np.zeros((rows, 20), np.float32)) if number == 2 else None
+        kept += gpu.asarray(x), gpu.asarray(bias)
+        launched.clear()
+        part = q[first : first + 20]
+        kept.append(nmm.qmatmul(kept[-2], part, out, bias=kept[-1], scale=scale, exact=exact))
+        assert nmse(kept[-1].get(), scale * x @ weights[first : first + 20].T + bias) < bound
+        assert bool(launched) == (number not in (1, 2))  # those two go through no driver

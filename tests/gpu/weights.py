@@ -13,8 +13,6 @@ import numbamm as nmm
 from numbamm.formats.families import FAMILIES, variant
 from numbamm.formats.table import LAYOUTS
 
-from .conftest import has_hardware
-
 Q4_0, Q4_K = LAYOUTS["q4_0"], LAYOUTS["q4_k"]
 # One or two of each kind of description: offsets, small groups, levels, grids and floats.
 _SOME = [
@@ -30,7 +28,7 @@ _ALL = [
     variant("affine", bits=6, span=128, scale="float32"),
     variant("nf4", span=128, straddles=True),
 ]
-_EVERY_FORMAT = os.environ.get("NUMBAMM_TEST_EVERY_FORMAT") or has_hardware()
+_EVERY_FORMAT = os.environ.get("NUMBAMM_TEST_EVERY_FORMAT")
 FORMATS = [
     layout
     for layout in dict.fromkeys(_SOME + _ALL if _EVERY_FORMAT else _SOME)

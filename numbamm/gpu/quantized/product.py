@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._integers import ceildiv, round_up
+from ...formats.layout import Layout
 from ...formats.matrix import Quantized
 from ...formats.panels import PANEL_ROWS
 from ..context import Context
@@ -44,20 +45,27 @@ def multiply(
     routing: Routing | None = None,
 ) -> None:
     """`x` and `out` are contiguous, of one dtype, and don't overlap. Further experts follow."""
-    slots = out.size // matrix.rows
+    storage, slots = matrix.storage, out.size // matrix.rows
     rows = routing.rows_per_expert if routing else slots
-    layout, few = matrix.storage.layout, _tile_size(rows, matvec.TILE_SIZES)
-    operands = context, x, matrix, out, epilogue, routing, slots
-    is_exact = is_exact or x.dtype == _FLOAT64 or (rows <= few and layout.needs_floats)
-    if not is_exact and rows <= few and matvec.fits(layout, few, matrix.storage.row_blocks):
-        _Job(*operands, few).in_bytes()
-    elif not is_exact and matrix.storage.fits_float16(context):
-        _Job(*operands, _tile_size(rows, (*gemm.WARPS,))).in_halves()
-    else:
-        _Job(*operands, _tile_size(rows, (*exact.WARPS,))).in_floats()
+    run, size = _method(storage.layout, storage.row_blocks, rows, is_exact or x.dtype == _FLOAT64)
+    if run is _Job.in_halves and not storage.fits_float16(context):
+        run, size = _method(storage.layout, storage.row_blocks, rows, True)
+    run(_Job(context, x, matrix, out, epilogue, routing, slots, size))
 
 
 @functools.lru_cache(1024)
+def _method(
+    layout: Layout, blocks: int, rows: int, is_exact: bool
+) -> tuple[Callable[["_Job"], None], int]:
+    """The kernel for so many rows of x, and the size of its tiles."""
+    few = _tile_size(rows, matvec.TILE_SIZES)
+    if is_exact or (rows <= few and layout.needs_floats):
+        return _Job.in_floats, _tile_size(rows, (*exact.WARPS,))
+    if rows <= few and matvec.fits(layout, few, blocks):
+        return _Job.in_bytes, few
+    return _Job.in_halves, _tile_size(rows, (*gemm.WARPS,))
+
+
 def _tile_size(rows: int, sizes: tuple[int, ...]) -> int:
     return next((size for size in sizes if size >= rows), sizes[-1])
 
@@ -129,11 +137,12 @@ class _Job:
             grid, shares = self._share(first, count, warps, PANEL_ROWS, exact.STEP_BLOCKS)
             context.launch(product, grid, storage.panels, x, self._routes, *self._results, *shares)
 
-    def _runs(self, row_bytes: int) -> Iterator[tuple[int, int]]:
+    def _runs(self, row_bytes: int) -> list[tuple[int, int]]:
         """The first tile and the count for each launch, given the scratch that a row needs."""
         step = min(_SCRATCH_BYTES // (row_bytes * self._size or 1) or 1, _MOST_TILES)
-        for first in range(0, self._tiles, step):
-            yield first, min(step, self._tiles - first)
+        if self._tiles <= step:
+            return [(0, self._tiles)]
+        return [(first, min(step, self._tiles - first)) for first in range(0, self._tiles, step)]
 
     def _share(
         self,

@@ -35,6 +35,7 @@ class DeviceStorage:
             self._too_wide = context.zeros((1,), np.int32)
             arguments = panels, self.multipliers, self._too_wide, self.row_blocks
             context.launch(find_multipliers(self.layout), count, *arguments)
+        self.repeats: dict[Any, Any] = {}  # the launches of eager products, by shape
         self._fits_float16: bool | None = None
 
     def fits_float16(self, context: Context) -> bool:

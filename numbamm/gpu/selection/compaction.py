@@ -37,7 +37,7 @@ from ..simt import (
     when,
     where,
 )
-from .keys import EVERY_SIZE, Keys, elements
+from .keys import KEY_SIZES, Keys, elements
 from .long_rows import Row
 from .scans import lanes_before, warp_scan
 
@@ -59,7 +59,7 @@ class _Part:
         self.all_better, self.all_tied = better + parts, better + 2 * parts + 1
 
 
-@kernel(EVERY_SIZE)
+@kernel(KEY_SIZES)
 def mark(size: int) -> Program:
     """Set a bit for each element that reaches the threshold; count the better and the tied."""
 
@@ -118,7 +118,7 @@ def _transposed(word: Value) -> Value:
     return word
 
 
-@kernel(EVERY_SIZE)
+@kernel(KEY_SIZES)
 def gather(size: int) -> Program:
     """Keep the elements above the threshold, and as many of the first ties as make them up to k.
 

@@ -14,7 +14,8 @@ from ..simt import Bytes, Pointer, Value, constant, where
 # A rule's low bits. Its high bits are those of infinity, if larger sizes are NaNs that come last.
 _STRIP_SIGN, _NEGATE, _FLIP_SIGN, _REVERSE = 1, 2, 4, 8
 _FLAGS = 15
-EVERY_SIZE: dict[tuple[Any, ...], str] = {(size,): "" for size in (1, 2, 4, 8)}
+# Examples for the kernels that take an element's size: one with keys of 32 bits, and one of 64.
+KEY_SIZES: dict[tuple[Any, ...], str] = {(4,): "", (8,): ""}
 
 
 @functools.cache

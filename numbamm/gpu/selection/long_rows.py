@@ -22,7 +22,7 @@ from ..simt import (
     where,
 )
 from .digits import BINS, LOADS, choose_bin, count_bins
-from .keys import EVERY_SIZE, Keys, elements
+from .keys import KEY_SIZES, Keys, elements
 
 THREADS = BINS
 LEVEL = BINS + 2  # numbers that `narrow` keeps for each byte of a key
@@ -57,7 +57,7 @@ class Row:
         return start, minimum(self.length - start, span).to(np.int32)
 
 
-@kernel(EVERY_SIZE)
+@kernel(KEY_SIZES)
 def sample(size: int) -> Program:
     """One element, at a scrambled place, from each `stride`."""
 
@@ -73,7 +73,7 @@ def sample(size: int) -> Program:
     return Program(body, THREADS)
 
 
-@kernel(dict.fromkeys(EVERY_SIZE, "ATOMS"))
+@kernel(dict.fromkeys(KEY_SIZES, "ATOMS"))
 def narrow(size: int) -> Program:
     """Choose a byte of the k-th key from the last launch's histogram, and count the next byte.
 

@@ -26,7 +26,7 @@ from ..simt import (
     where,
 )
 from .digits import find_threshold
-from .keys import EVERY_SIZE, Keys, elements
+from .keys import KEY_SIZES, Keys, elements
 from .scans import block_scan
 from .short_rows import LONGEST_RANKED, count_better
 
@@ -35,7 +35,7 @@ _RUN = 8  # neighbours that a thread collects at a time
 _TIE = 1 << 16  # One sum counts the better elements in its low half, and the ties in its high.
 
 
-@kernel(dict.fromkeys(EVERY_SIZE, "ATOMS"))
+@kernel(dict.fromkeys(KEY_SIZES, "ATOMS"))
 def select_row(size: int) -> Program:
     """The top k of one slice of a contiguous row. The grid is (rows, slices), as the results are.
 

@@ -20,7 +20,7 @@ from ..simt import (
     when,
     where,
 )
-from .keys import EVERY_SIZE, Keys, elements
+from .keys import KEY_SIZES, Keys, elements
 from .scans import block_scan
 
 LONGEST_RANKED = 1024
@@ -34,7 +34,7 @@ def count_better(rivals: Pointer, count: Value, key: Value, place: Value) -> Val
     return better.value
 
 
-@kernel(EVERY_SIZE)
+@kernel(KEY_SIZES)
 def rank(size: int) -> Program:
     """A block takes as many whole rows as it has threads for. Null `indices` count from 0."""
 

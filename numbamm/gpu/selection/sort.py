@@ -30,7 +30,7 @@ from ..simt import (
     where,
 )
 from .digits import BINS, bin_of
-from .keys import EVERY_SIZE, Keys, elements
+from .keys import KEY_SIZES, Keys, elements
 from .scans import lanes_before, warp_scan
 
 WARPS, SPAN = 4, 1024
@@ -64,7 +64,7 @@ class _Span:
         return first + step * WARP + lane_index() < self.length
 
 
-@kernel(dict.fromkeys(EVERY_SIZE, "ATOMS"))
+@kernel(dict.fromkeys(KEY_SIZES, "ATOMS"))
 def count_spans(size: int) -> Program:
     """A warp counts its span's keys by one byte, into its column of the table."""
 
@@ -85,7 +85,7 @@ def count_spans(size: int) -> Program:
     return Program(body, WARPS * WARP)
 
 
-@kernel(dict.fromkeys(EVERY_SIZE, "VOTE"))
+@kernel(dict.fromkeys(KEY_SIZES, "VOTE"))
 def scatter_spans(size: int) -> Program:
     """A warp moves its span's values and indices, in order, to where the summed table says."""
 
