@@ -71,7 +71,7 @@ def product(
             buffers = [array if array is None else adopt(array) for array in (x, result, bias)]
             repeat = storage.repeats[key] = _learn(context, matrix, scale or 1.0, exact, *buffers)
         scratch = context.pool.allocate(repeat.scratch_bytes) if repeat.scratch_bytes else None
-        bases = start, result.data.ptr, offsets, scratch and scratch.ptr
+        bases = start, result.data.ptr, offsets, scratch.ptr if scratch else 0
         for function, grid, arguments, addresses in repeat.launches:
             words = memoryview(packed := bytearray(arguments)).cast("Q")
             for place, buffer, offset in addresses:
