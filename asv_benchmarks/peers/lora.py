@@ -1,4 +1,4 @@
-"""A step of PEFT's LoRA on SmolLM2-135M: over numbamm's layers, bitsandbytes' and dense ones."""
+"""A step of PEFT's LoRA on SmolLM2-135M: over numbamm's nf4, bitsandbytes' and dense layers."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -13,8 +13,8 @@ from numbamm.torch import quantize_
 from .timing import print_table, race
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMATS = "q4_0", "nf4"
-LENGTHS = 64, 512
+NAMES = "numbamm", "with `untie`", "bitsandbytes", "dense"
+LENGTHS = 64, 256
 
 
 def bases(dtype: torch.dtype) -> dict[str, torch.nn.Module]:
@@ -23,8 +23,8 @@ def bases(dtype: torch.dtype) -> dict[str, torch.nn.Module]:
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
     theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, quantization_config=config)
-    ours = {format: quantize_(copy.deepcopy(dense), format) for format in FORMATS}
-    return ours | {"bitsandbytes nf4": theirs, "dense": dense}
+    ours = (quantize_(copy.deepcopy(dense), "nf4", untie=untie) for untie in (False, True))
+    return dict(zip(NAMES, [*ours, theirs, dense], strict=True))
 
 
 def trainer(base: torch.nn.Module) -> Callable[[torch.Tensor], float]:
@@ -64,5 +64,4 @@ def _rows() -> Iterator[tuple[object, ...]]:
 
 
 def report() -> None:
-    names = *(f"numbamm {format}" for format in FORMATS), "bitsandbytes nf4", "dense"
-    print_table(["dtype", "tokens", *(f"{name}, ms" for name in names)], _rows())
+    print_table(["dtype", "tokens", *(f"{name}, ms" for name in NAMES)], _rows())

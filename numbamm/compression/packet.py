@@ -142,8 +142,8 @@ class Run(NamedTuple):
 
 
 def runs_of(packets: Sequence[CompressedGradient]) -> list[Run]:
-    runs, batch = [], None
-    first = stop = 0
+    runs: list[tuple[Any, int, int]] = []
+    batch, first, stop = None, 0, 0
     for packet in packets:
         if packet._place != stop or packet._batch is not batch:
             runs.append((batch, first, stop))

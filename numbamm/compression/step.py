@@ -108,8 +108,8 @@ class Step:
         if self._loss_scale == 1:
             return values
         with np.errstate(all="ignore"):
-            values = values.astype(working_dtype(values.dtype), copy=False) / self._loss_scale
-        return values
+            unscaled: NDArray[Any] = values.astype(working_dtype(values.dtype)) / self._loss_scale
+        return unscaled
 
     def _with_what_is_owed(self, values: NDArray[Any]) -> NDArray[Any]:
         """A state that was saved under other patterns may hold residuals of these tensors."""

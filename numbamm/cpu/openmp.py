@@ -22,7 +22,7 @@ class OpenMp(threading.local):
     def __init__(self, library: str) -> None:
         handle = ctypes.CDLL(library)
         functions = (getattr(handle, f"GOMP_parallel_{name}", None) for name in ("start", "end"))
-        self._calls = [ctypes.cast(each, ctypes.c_void_p).value for each in functions if each]
+        self._calls = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions if each]
         self._scratch: list[NDArray[np.uint8]] = []
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,7 +86,8 @@ def _check(arrays: list[QuantizedArray], axis: int) -> int:
         if q.ndim != first.ndim or next(others) != next(others):
             got = f"{first.shape} and {q.shape}"
             raise ValueError(f"{_CALL}: the shapes must agree but for axis {axis}, got {got}")
-        if not np.array_equal(q._storage.order, first._storage.order):
+        orders: list[Any] = [q._storage.order, first._storage.order]
+        if not np.array_equal(*orders):
             raise ValueError(
                 f"{_CALL}: the arrays must group their columns alike, but GPTQ's act-order has"
                 " ordered them differently; dequantize them, join those and quantize again"

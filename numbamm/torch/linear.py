@@ -108,7 +108,7 @@ class Linear(torch.nn.Linear):
         text = json.dumps({"version": _STATE_VERSION, "parts": list(parts), "array": description})
         destination[f"{prefix}weight_format"] = torch.tensor([*text.encode()], dtype=torch.uint8)
         for name, part in parts.items():
-            destination[prefix + _key(name)] = to_tensor(np.require(part, requirements="CW"))
+            destination[prefix + _key(name)] = to_tensor(np.require(part, requirements=["C", "W"]))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(

@@ -7,7 +7,7 @@ import torch
 
 from ..compression.config import patterns
 from ..formats.table import find_layout
-from ..ops.arguments import check_type
+from ..ops.arguments import check_type, flag
 from ..ops.array import QuantizedArray
 from ..ops.quantize import quantize
 from .linear import Linear
@@ -18,7 +18,12 @@ _ADAPTERS = "*.lora_*", "*.modules_to_save.*"  # PEFT's, which must go on traini
 
 
 def quantize_(
-    model: torch.nn.Module, format: str, *, skip: Iterable[str] = (), exact: bool = False
+    model: torch.nn.Module,
+    format: str,
+    *,
+    skip: Iterable[str] = (),
+    untie: bool = False,
+    exact: bool = False,
 ) -> torch.nn.Module:
     """Swap a model's `torch.nn.Linear` and transformers' `Conv1D` layers for quantized ones.
 
@@ -33,6 +38,8 @@ def quantize_(
         A name in `numbamm.FORMATS`.
     skip : sequence of str
         Shell patterns of the names of other layers to leave, such as a head that will be trained.
+    untie : bool
+        Swap tied layers too. They get a quantized copy, which no longer follows the original.
     exact : bool
         As for `Linear`.
 
@@ -51,7 +58,9 @@ def quantize_(
     if _is_linear(model):
         raise ValueError(f"{_CALL}: a lone layer can't be swapped; put it in a Sequential")
     find_layout(_CALL, format)
-    layers = _chosen_layers(model, (*patterns(_CALL, "skip", skip), *_ADAPTERS))
+    layers = _chosen_layers(
+        model, (*patterns(_CALL, "skip", skip), *_ADAPTERS), flag(_CALL, "untie", untie)
+    )
     weights: dict[tuple[torch.Tensor, bool], QuantizedArray] = {}
     swapped: dict[torch.nn.Module, Linear] = {}
     for name, layer in layers.items():
@@ -66,7 +75,9 @@ def quantize_(
     return model
 
 
-def _chosen_layers(model: torch.nn.Module, skip: tuple[str, ...]) -> dict[str, torch.nn.Module]:
+def _chosen_layers(
+    model: torch.nn.Module, skip: tuple[str, ...], untie: bool
+) -> dict[str, torch.nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     chosen = {
         name: module
@@ -75,7 +86,7 @@ def _chosen_layers(model: torch.nn.Module, skip: tuple[str, ...]) -> dict[str, t
     }
     others = (module for name, module in modules.items() if name not in chosen)
     tied = {parameter for module in others for parameter in module.parameters(recurse=False)}
-    return {name: module for name, module in chosen.items() if module.weight not in tied}
+    return {name: module for name, module in chosen.items() if untie or module.weight not in tied}
 
 
 def _is_linear(module: torch.nn.Module) -> bool:

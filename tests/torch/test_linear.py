@@ -186,6 +186,7 @@ def test_what_is_swapped_and_what_stays():
     assert model.plain.bias is bias
     model.plain(torch.ones(32))
     assert (seen, model.plain.training) == ([1], False)
+    assert type(quantize_(model, "q4_0", untie=True).head) is Linear
 
 
 def test_a_layer_that_fails_leaves_the_model_alone():
