@@ -23,7 +23,7 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ROWS, QUERIES, K = 50_000, 1000, 10
 BATCHES = 1, 1000
 # Each of our formats, and the scalar quantizer of faiss that is nearest in size.
-PAIRS = {"q8_0": "QT_8bit", "q6_k": "QT_6bit", "q4_0": "QT_4bit"}
+PAIRS = {"q8_0": "QT_8bit", "q4_0": "QT_4bit"}
 _PROSE = re.compile(r"^[ #]*([A-Za-z][a-z]*(?:,? [A-Za-z]+){5,14}[.,]?)$", re.MULTILINE)
 
 
@@ -78,7 +78,7 @@ def _rows() -> Iterator[tuple[object, ...]]:
             {name: partial(search, queries[:batch]) for name, search in searches.items()},
             rounds=rounds,
         )
-        for batch, rounds in zip(BATCHES, (3, 1), strict=True)
+        for batch, rounds in zip(BATCHES, (3, 2), strict=True)
     ]
     truth = found["faiss `IndexFlatIP`"]
     for name, indices in found.items():

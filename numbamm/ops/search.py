@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._integers import ceildiv, round_up
 from ..device.choice import CPU, device_for
+from ..device.host import thread_count
 from ..device.protocol import Device
 from ..formats.panels import PANEL_ROWS
 from .arguments import (
@@ -25,7 +26,8 @@ from .qmatmul import project
 from .top_k import check_mode
 
 _CALL = "qmatmul_top_k"
-_TILE_SCORES = 1 << 22  # they stay in the last-level cache from the product to the selection
+_SCORES_PER_THREAD = 1 << 19  # in a tile: they stay in cache from the product to the selection
+_SCORES_ON_GPU = 1 << 24
 _MOST_QUERIES = 256  # in a tile: enough to pay for decoding its weights
 _SCORES_PER_RESULT = 8  # in a tile's row, at least, so that merging stays a small part
 
@@ -86,7 +88,7 @@ def qmatmul_top_k(
     values, indices = np.empty((count, k), dtype), np.empty((count, k), np.intp)
     with device:
         if values.size:
-            height, length = _tile_shape(count, width, k)
+            height, length = _tile_shape(device, count, width, k)
             rows = device.contiguous(queries, dtype).reshape((count, columns))
             room = device.empty((height * length,), dtype)
             for top in range(0, count, height):
@@ -108,12 +110,13 @@ def qmatmul_top_k(
         )
 
 
-def _tile_shape(count: int, width: int, k: int) -> tuple[int, int]:
+def _tile_shape(device: Device, count: int, width: int, k: int) -> tuple[int, int]:
     """How many queries, and how many rows of q, a tile has. The tiles are of nearly one size."""
+    scores = _SCORES_PER_THREAD * thread_count() if device is CPU else _SCORES_ON_GPU
     shortest = min(width, _SCORES_PER_RESULT * k)
-    tallest = max(1, min(_MOST_QUERIES, _TILE_SCORES // shortest))
+    tallest = max(1, min(_MOST_QUERIES, scores // shortest))
     height = ceildiv(count, ceildiv(count, tallest))
-    tiles = ceildiv(width, max(shortest, _TILE_SCORES // height))
+    tiles = ceildiv(width, max(shortest, scores // height))
     return height, round_up(ceildiv(width, tiles), PANEL_ROWS)
 
 

@@ -38,14 +38,15 @@ def test_any_tiles_give_the_bits_of_top_k(seed, dtype, mode, sort, k):
     options = {"bias": rng.choice([0, 1, np.nan], len(q)), "scale": -0.5} if seed % 2 else {}
     expected = nmm.top_k(nmm.qmatmul(x, q, **options), k, mode=mode, sorted=sort)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "_TILE_SCORES", int(rng.integers(1, 999)))
+        patch.setattr(search, "_SCORES_PER_THREAD", int(rng.integers(1, 300)))
         patch.setattr(search, "_MOST_QUERIES", 5)
         values, indices = nmm.qmatmul_top_k(x, q, k, mode=mode, sorted=sort, **options)
     assert_array_equal(indices, expected[1], strict=True)
     assert (values.dtype, values.tobytes()) == (dtype, expected[0].tobytes())
 
 
-def test_the_scores_are_never_all_held(rng):
+def test_the_scores_are_never_all_held(rng, set_threads):
+    set_threads(2)
     q = nmm.quantize(rng.standard_normal((50_000, 32), np.float32), "q4_0")
     x = rng.standard_normal((1000, 32), np.float32)
     nmm.qmatmul_top_k(x[:1], q, 10)
