@@ -14,7 +14,7 @@ from . import state
 from .agreement import agree
 from .collectives import Collectives, MpiCollectives
 from .config import GradientCompressionConfig, patterns
-from .groups import Group, Rules, read_operands
+from .groups import BATCH_NORM_STATISTICS, Group, Rules, read_operands
 from .message import check_names
 from .packet import CompressedGradient, batch_of, packets_in, runs_of
 from .partition import Partition
@@ -23,16 +23,6 @@ from .state import Memory
 from .step import Settings, Step
 from .values import working_dtype
 
-# As torch, Keras, Flax and Paddle name them.
-BATCH_NORM_STATISTICS = (
-    "*running_mean",
-    "*running_var",
-    "*moving_mean*",
-    "*moving_variance*",
-    "*batch_stats*",
-    "*._mean",
-    "*._variance",
-)
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 
@@ -65,7 +55,7 @@ class GradientCompressor:
     value_dtype : {None, "bfloat16", "int8"}
         Round the values that are sent. With `error_feedback`, the error joins the residual.
     whole : sequence of str
-        Shell patterns. Tensors whose names match are sent whole and as they are, as integers
+        Shell patterns. Tensors whose names match are sent whole and unrounded, as integers
         always are. The default matches batch normalization's statistics.
     global_top_k : bool
         `allreduce` keeps only the largest elements of the mean, as many as one rank sends, so its
@@ -146,8 +136,9 @@ class GradientCompressor:
         name : str, optional
             Which tensor an array is. Error feedback and warm-up need one.
         loss_scale : float
-            What the loss was multiplied by. Floats are divided by it first, so the packets and the
-            residuals are in true units, and the scale may change from step to step.
+            What the loss was multiplied by. Gradients are divided by it first, so the packets and
+            the residuals are in true units, and the scale may change from step to step. Integers
+            and batch normalization's statistics are not gradients, and are left as they are.
 
         Raises
         ------

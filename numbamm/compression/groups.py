@@ -16,6 +16,16 @@ from .batch import Extents, Shape
 from .partition import Partition
 from .values import is_integer, working_dtype
 
+# As torch, Keras, Flax and Paddle name them.
+BATCH_NORM_STATISTICS = (
+    "*running_mean",
+    "*running_var",
+    "*moving_mean*",
+    "*moving_variance*",
+    "*batch_stats*",
+    "*._mean",
+    "*._variance",
+)
 _PLANS_KEPT = 16  # a model has the same tensors at every step
 
 
@@ -26,6 +36,7 @@ class Group(NamedTuple):
     extents: Extents
     dtype: np.dtype[Any]
     exempt: bool  # from compression, by its name or for being integers
+    is_gradient: bool  # so that a loss scale is in it
 
     def is_like(self, other: "Group | None") -> bool:
         """Whether one memory serves both."""
@@ -89,6 +100,10 @@ def _holds_arrays(items: list[Any] | tuple[Any, ...]) -> bool:
     )
 
 
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
 @functools.lru_cache(_PLANS_KEPT)
 def _plan(
     call: str,
@@ -103,9 +118,12 @@ def _plan(
         if not (is_integer(dtype) or native(dtype) in FLOAT_DTYPES):
             allowed = "float16, bfloat16, float32, float64 or integers"
             raise TypeError(f"{call}: {label(name)} must be {allowed}, got {dtype}")
-        exempt = is_integer(dtype) or any(fnmatch.fnmatchcase(name, each) for each in rules.whole)
+        exempt = is_integer(dtype) or _matches(name, rules.whole)
+        is_gradient = not (is_integer(dtype) or _matches(name, BATCH_NORM_STATISTICS))
         is_large = rules.enabled and not exempt and math.prod(shape) > LONGEST_SEGMENT
-        keys.append((native(dtype), exempt, place if is_large or place in on_gpu else None))
+        keys.append(
+            (native(dtype), exempt, is_gradient, place if is_large or place in on_gpu else None)
+        )
     partition = Partition(keys)
     members = zip(partition.split(names), partition.split(shapes), partition.keys, strict=True)
-    return partition, [Group(tuple(n), Extents(s), *key[:2]) for n, s, key in members]
+    return partition, [Group(tuple(n), Extents(s), *key[:3]) for n, s, key in members]

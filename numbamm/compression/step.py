@@ -13,7 +13,7 @@ from .batch import Batch
 from .groups import Group, label
 from .passes import Feedback
 from .state import Memory, recall
-from .values import Encoded, is_integer, offsets, working_dtype
+from .values import Encoded, offsets, working_dtype
 
 
 class Settings(NamedTuple):
@@ -48,7 +48,7 @@ class Step:
     ) -> None:
         self.group, self._arrays, self._device = group, arrays, device
         self._call, self._settings, self._memories = call, settings, memories
-        self._loss_scale = 1.0 if is_integer(group.dtype) else loss_scale
+        self._loss_scale = loss_scale if group.is_gradient else 1.0
         self._memory: Memory | None = None
         if group.exempt:
             indices, self._exact = None, self._with_what_is_owed(self._whole())

@@ -41,7 +41,8 @@ def compress_gradients(
     config : GradientCompressionConfig
     scaler : torch.amp.GradScaler, optional
         What scales this model's loss. The default is the one in use in the process, if there is
-        one; if several differ in scale, it must be given.
+        one; if several differ in scale, or it is made after the first
+        backward pass, it must be given.
     **compressor_options
         As for `GradientCompressor`.
 
@@ -157,7 +158,8 @@ class HookState:
 class _LossScale:
     """DDP tells a hook nothing of loss scaling, so unless it is given, the scaler is looked for.
 
-    That is done in the first backward pass, when a scaler that is in use has scaled a loss.
+    That is done in the first backward pass, and again whenever one that was found is gone. A scaler
+    is in use once it has scaled a loss.
     """
 
     def __init__(self, scaler: GradScaler | None) -> None:
@@ -170,10 +172,10 @@ class _LossScale:
         scalers = [found() for found in self._found or ()]
         if self._found is None or None in scalers:
             gc.collect()
-            every = (each for each in gc.get_objects() if issubclass(type(each), GradScaler))
-            scalers = [each for each in every if getattr(each, "_scale", None) is not None]
+            scalers = [each for each in gc.get_objects() if issubclass(type(each), GradScaler)]
             self._found = [*map(weakref.ref, scalers)]
-        scales = {float(scaler.get_scale()) for scaler in scalers if scaler} or {1.0}
+        in_use: list[Any] = [each for each in scalers if getattr(each, "_scale", None) is not None]
+        scales = {float(scaler.get_scale()) for scaler in in_use} or {1.0}
         if len(scales) > 1:
             raise ValueError(f"{_CALL}: GradScalers with scales {scales} are in use; give scaler=")
         return scales.pop()

@@ -87,6 +87,12 @@ def test_statistics_and_integers_are_sent_whole(rng):
             assert_array_equal(again.to_dense(), whole[name], strict=True)
 
 
+def test_a_loss_scale_is_not_in_statistics():
+    tensors = dict.fromkeys(["bn.bias", "bn.running_var"], np.float32([8]))
+    packets = compressor(0.1, whole="bn.*").compress(tensors, loss_scale=4.0)
+    assert [packet.values.item() for packet in packets.values()] == [2, 8]
+
+
 def test_patterns_replace_the_default():
     gradients = dict.fromkeys(["a.bias", "a.Bias", "bn.running_var"], np.ones(4))
     for whole in ["*.bias"], "*.bias":
