@@ -42,7 +42,7 @@ class Draft:
 
     def set_codes(self, index: Value | int, step: Value, offset: Value) -> None:
         for column in self.group(index).columns(step, offset):
-            at(self.codes, index * self.group_size + column.index).store(column.code)
+            at(self.codes, index * self.group_size + column.place).store(column.code)
 
     def write_codes(self, *more: tuple[Reader, Pointer, int]) -> None:
         self.write_bits(

@@ -129,7 +129,8 @@ class ToGrid:
                 return key(form[: len(form) // 2]) + key(form[len(form) // 2 :])
             ((column, place),) = form
             whole = (errors[column][place] * unit).to(np.int32).view(np.uint32)
-            return whole << key_bits | place << bits * column
+            result: Value = whole << key_bits | place << bits * column
+            return result
 
         halves, pairs, passes = _search(self._codebook)
         for entry, half in enumerate(halves):

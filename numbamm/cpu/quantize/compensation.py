@@ -20,22 +20,22 @@ _ALTERNATIVES = 24
 
 
 class Errors(NamedTuple):
-    """A strip's errors so far, and the arrays of a `Feedback` for rows of `count` columns."""
+    """A strip's errors so far, and the arrays of a `Feedback` for rows of `columns` weights."""
 
     errors: Pointer
     order: Pointer
     positions: Pointer
     shares: Pointer
-    count: Value
+    columns: Value
 
-    def index(self, position: Value, span: int) -> Value:
+    def place(self, position: Value, span: int) -> Value:
         """The place of a position's column within its run of `span` columns, a power of two."""
         index: Value = self.order[position] & span - 1
         return index
 
     def tile(self, target: Value, source: Value) -> Pointer:
         """The shares of one position's error that go to the tile of positions from `target`."""
-        return self.shares + target * self.count + source * TILE
+        return self.shares + target * self.columns + source * TILE
 
     def subtract(
         self, weights: list[Value], target: Value, start: Value | int, stop: Value
@@ -59,7 +59,7 @@ class CompensatedGroup(Group):
     def columns(self, step: Value, offset: Value) -> Iterator[Column]:
         errors, inverse, width = self._errors, ratio(1, step), self.rounding.width
         for first in loop(self.position + self.size, start=self.position, step=TILE):
-            indices = [errors.index(first + n, self.size) for n in range(TILE)]
+            indices = [errors.place(first + n, self.size) for n in range(TILE)]
             importance = [at(self.importance, index).load(LANES) for index in indices]
             weights = [self.load(index, offset) for index in indices]
             weights = errors.subtract(weights, first, self.position, first)
@@ -109,14 +109,14 @@ class CompensatedDraft(Draft):
         """Move the block's weights from position `stop` on, by the errors from `start` to there."""
         errors, size = self._errors, self.layout.block_size
         for first in loop(self._stop, start=stop, step=TILE):
-            places = [at(self.weights, errors.index(first + n, size)) for n in range(TILE)]
+            places = [at(self.weights, errors.place(first + n, size)) for n in range(TILE)]
             moved = errors.subtract([place.load(LANES) for place in places], first, start, stop)
             for place, weight in zip(places, moved, strict=True):
                 place.store(minimum(maximum(weight, self._limits[0]), self._limits[1]))
 
     def groups(self) -> Iterator[Value]:
         for position in loop(self._stop, start=self._start, step=self.group_size):
-            yield self._errors.index(position, self.layout.block_size) // self.group_size
+            yield self._errors.place(position, self.layout.block_size) // self.group_size
 
     def group(self, index: Value | int = 0) -> CompensatedGroup:
         left = self._errors.order[self._start] & -self.layout.block_size

@@ -20,7 +20,7 @@ def at(columns: Pointer, index: Value | int) -> Pointer:
 
 
 class Column(NamedTuple):
-    index: Value  # in its group
+    place: Value  # in its group
     importance: Value
     value: Value
     code: Value

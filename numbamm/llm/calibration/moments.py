@@ -22,7 +22,8 @@ class Moments:
         self.rows, self.squares = 0, np.zeros(columns)  # of the inputs as they are
         self._inputs: list[Floats] = []
         self._drifts: list[Floats] = []
-        self._covariance, self._cross = np.zeros((columns, columns), np.float32), np.float32(0)
+        self._covariance = np.zeros((columns, columns), np.float32)
+        self._cross: Any = np.float32(0)  # until the first drift gives it a shape
 
     def add(self, x: Floats, drift: Floats | None = None, scales: Floats | float = 1.0) -> None:
         """Each row of both is multiplied by its scale. Give a drift every time, or never."""
