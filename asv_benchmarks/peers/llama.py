@@ -8,6 +8,7 @@ llama.cpp is timed by its own programs, with flash attention and without, and th
 """
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -88,20 +89,26 @@ def _ours(model: LanguageModel, work: Work, rounds: int) -> float:
     return max(once(work.prompt, work.steps) for _ in range(rounds))
 
 
-def _theirs(programs: Path, path: Path, work: Work, rounds: int, options: Sequence[str]) -> float:
-    shared = ["-m", path, "-t", nmm.get_num_threads(), *options]
+def _theirs(programs: Path, path: Path, work: Work, rounds: int, setting: str) -> float:
+    shared = "-m", path, "-t", nmm.get_num_threads(), *setting.split()
+    if _LONG in (work.prompt, work.depth):  # one run gives both figures
+        return _batched(programs, shared, _LONG, "1")["S_PP t/s" if work.prompt else "S_TG t/s"]
     if work.sequences > 1:
-        sizes = ["-c", 2048, "-npp", 1, "-ntg", work.steps, "-npl", f"{_BATCH}," * rounds]
-        lines = _output(programs / "llama-batched-bench", *shared, *sizes).splitlines()
-        rows = [
-            [cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|")
-        ]
-        return max(float(row[rows[0].index("S_TG t/s")]) for row in rows[2:])
-    sizes = ["-p", work.prompt, "-n", work.steps, "-r", rounds, "-o", "json"]
-    sizes += ["-d", work.depth] if work.depth else []
-    sizes += ["--no-warmup"] if work.prompt == _LONG else []
+        return _batched(programs, shared, 1, f"{_BATCH}," * rounds)["S_TG t/s"]
+    sizes = "-p", work.prompt, "-n", work.steps, "-r", rounds, "-o", "json"
     (result,) = json.loads(_output(programs / "llama-bench", *shared, *sizes))
     return float(max(result["samples_ts"]))
+
+
+@functools.cache
+def _batched(
+    programs: Path, shared: tuple[object, ...], prompt: int, sequences: str
+) -> dict[str, float]:
+    """The largest figure in each column of `llama-batched-bench`'s table."""
+    sizes = "-c", prompt + 512, "-npp", prompt, "-ntg", _STEPS, "-npl", sequences
+    lines = _output(programs / "llama-batched-bench", *shared, *sizes).splitlines()
+    header, _, *rows = [line.split("|")[1:-1] for line in lines if line.startswith("|")]
+    return {name.strip(): max(float(row[n]) for row in rows) for n, name in enumerate(header)}
 
 
 def _output(*command: object) -> str:
@@ -158,7 +165,7 @@ def _rows(
             count = 1 if WORK[name].prompt == _LONG else rounds
             ours = _ours(model, WORK[name], count)
             rate = memory_read_rate.__wrapped__() if name == "tokens" else 0  # it wanders
-            theirs = max(_theirs(programs, path, WORK[name], count, s.split()) for s in settings)
+            theirs = max(_theirs(programs, path, WORK[name], count, s) for s in settings)
             if name == "tokens":
                 name += f", at {ours * read / rate:.0%} of the read rate"
             yield _row(path, name, ours, theirs, ours / theirs, ".1f")

@@ -120,7 +120,7 @@ class AudioReader:
 
     def _resampled(self, rate: int) -> Iterator[Any]:
         """Files that were joined end to end may change their rate and their channels."""
-        frames = itertools.chain([self._first], self._frames)
+        frames: Iterator[Any] = itertools.chain([self._first], self._frames)
         for _, run in itertools.groupby(frames, lambda f: (f.rate, f.layout.name, f.format.name)):
             resampler = self._av.AudioResampler("flt", rate=rate)
             for frame in run:

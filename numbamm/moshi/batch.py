@@ -69,7 +69,7 @@ class Batch:
         self._device, self._sides = weights.decoder.device, 1 + kind.is_guided
         rows, draws, width = self._sides * count, 1 + kind.slices, model.shape.width
         # One block holds what goes to the device and what comes back. The settings do both.
-        fields = {
+        fields: dict[str, tuple[Any, tuple[int, ...]]] = {
             "heard": (np.int64, (1 + kind.streams, count)),
             "conditions": (FLOAT32, (rows, width)),
             "guidance": (FLOAT32, (2, count)),

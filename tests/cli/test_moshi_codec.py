@@ -24,8 +24,8 @@ def codec(*arguments):
     return main(["moshi", "codec", *model, *arguments])
 
 
-@pytest.mark.parametrize("output", ["out.wav", "in.wav"])
-def test_the_round_trip_is_as_long_as_its_input(output, capsys):
+def test_the_round_trip_is_as_long_as_its_input(capsys):
+    output = "out.wav"
     assert codec("in.wav", output) == 0
     mimi = small()[0]
     expected = mimi.decode(mimi.encode(speech()[24000:24997]))[:997].clip(-1, 1)
@@ -51,6 +51,7 @@ def test_another_rate_and_format():
         (["late-nan.wav", "out.wav"], "NaN"),
         (["in.wav", "out.txt", "--model", "./absent"], "must end in one of"),
         (["in.wav", "absent/out.wav", "--model", "./absent"], "No such file or directory"),
+        (["in.wav", "./in.wav"], "would destroy a file of the input"),
         (["in.wav", "out.wav", "--codebooks", "9"], "1 to 5"),
     ],
 )

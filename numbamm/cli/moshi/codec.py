@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_output(arguments.output)  # what is wrong with the files shows before any download
+    check_output(arguments.output, arguments.input)  # before any download
     with AudioReader(arguments.input) as audio:
         mimi = Mimi.load(
             arguments.model,

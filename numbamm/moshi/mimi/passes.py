@@ -33,7 +33,7 @@ class _Program:
         self._recipe.recall(memories)
         self._run()
         self._recipe.remember(memories, self._frames)
-        return self._result.copy()
+        return np.array(self._result)
 
 
 class Passes:
