@@ -19,7 +19,7 @@ from numbamm.torch import compress_gradients
 
 from .timing import print_table
 
-RANKS, STEPS, BATCH, WIDTH, HELD_OUT = 2, 300, 32, 1024, 400
+RANKS, STEPS, BATCH, WIDTH, HELD_OUT = 2, 200, 32, 1024, 400
 
 
 def _ours(fraction: float, **options: Any) -> Callable[[Any], Any]:
@@ -47,7 +47,9 @@ HOOKS = {
 def _train(name: str, pixels: torch.Tensor, labels: torch.Tensor) -> tuple[str, ...]:
     torch.manual_seed(0)
     hidden = nn.Linear(64, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*hidden, nn.Linear(WIDTH, 10)))
+    network = nn.Sequential(*hidden, nn.Linear(WIDTH, 10))
+    # In one bucket, so that every rank starts PowerSGD's chained sums in the same order.
+    model = nn.parallel.DistributedDataParallel(network, bucket_cap_mb=100)
     state, optimizer = HOOKS[name](model), torch.optim.SGD(model.parameters(), 0.3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     torch.manual_seed(dist.get_rank())
@@ -82,9 +84,11 @@ def _rank(rank: int, store: str) -> None:
     dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    rows = [_train(name, pixels[order].float() / 16, labels[order]) for name in HOOKS]
+    rows = (_train(name, pixels[order].float() / 16, labels[order]) for name in HOOKS)
     if rank == 0:
         print_table(["hook", "kB a step", "ms a step", "final loss", "test accuracy"], rows)
+    else:
+        list(rows)
     dist.destroy_process_group()
 
 
