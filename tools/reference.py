@@ -1,5 +1,6 @@
 """Write docs/api.md from the docstrings: `make docs`."""
 
+import enum
 import importlib
 import inspect
 import re
@@ -28,7 +29,9 @@ allowed. Nothing falls back silently to another format, precision or device.
 
 def _signature(name: str, thing: Any) -> str:
     """Without annotations, which `help` shows. A class that users don't construct has none."""
-    if isinstance(thing, type) and not inspect.isfunction(thing.__init__):
+    if isinstance(thing, type) and (
+        issubclass(thing, enum.Enum) or not inspect.isfunction(thing.__init__)
+    ):
         return name
     if not callable(thing):
         return name

@@ -23,7 +23,7 @@ def test_bench_reports_size_error_and_speed(tmp_path, rng, capsys):
     assert main(["bench", str(tmp_path)]) == 0
     output, progress = capsys.readouterr()
     assert "1 matrices" in output
-    assert "%|" in progress
+    assert not progress  # it is no terminal
     rows = table(output)
     assert {name: row[1] for name, row in rows.items()} == {
         "float32": "32.00",

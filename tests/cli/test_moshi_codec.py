@@ -37,8 +37,8 @@ def test_the_round_trip_is_as_long_as_its_input(capsys):
 
 
 def test_another_rate_and_format():
-    soundfile.write("in.ogg", np.zeros((4410, 2)), 44100)
-    assert codec("in.ogg", "out.flac") == 0
+    soundfile.write("in.aiff", np.zeros((4410, 2)), 44100)
+    assert codec("in.aiff", "out.flac") == 0
     info = soundfile.info("out.flac")
     assert (info.format, info.samplerate, info.channels, info.frames) == ("FLAC", 24000, 1, 2400)
 

@@ -166,7 +166,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, caplog):
 
 @pytest.mark.parametrize("case", ["mlx-q4", "hibiki-guided", "grouped"])
 def test_a_saved_model_stands_alone(tmp_path, case):
-    lm = check_against_kyutai(case, steps=1)._runner.lm
+    lm = check_against_kyutai(case, steps=1)._memory.lm
     lm.save(tmp_path / "saved.safetensors")
     check_against_kyutai(case, MoshiLm.load(tmp_path, exact=True))
 

@@ -152,11 +152,13 @@ async def _listen(socket: web.WebSocketResponse, engine: Engine, protocol: Proto
 async def _send(socket: web.WebSocketResponse, engine: Engine, conversation: Conversation) -> None:
     while (patience := conversation.last_active + IDLE_SECONDS - time.monotonic()) > 0:
         try:
-            message = await asyncio.wait_for(conversation.outbox.get(), patience)
+            async with asyncio.timeout(patience):  # `wait_for` can swallow a cancellation
+                message = await conversation.outbox.get()
         except TimeoutError:
             continue
         if isinstance(message, Refusal):
             raise message
-        await asyncio.wait_for(socket.send_bytes(message), IDLE_SECONDS)
+        async with asyncio.timeout(IDLE_SECONDS):
+            await socket.send_bytes(message)
         engine.has_news.set()
     raise Refusal(f"no audio has come for {IDLE_SECONDS:g} s")
