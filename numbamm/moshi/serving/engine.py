@@ -6,6 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,7 @@ class Engine:
         self.conversations: list[Conversation] = []
         self._stepping: list[Conversation] = []
         self.has_news = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1)  # each thread that runs kernels keeps megabytes
         self._ticks: deque[float] = deque(maxlen=_PACE_TICKS)
         self._warned = -float(_WARNING_SECONDS)
 
@@ -114,7 +116,9 @@ class Engine:
             return False
         self._stepping, frames = ready, [each.next_frame() for each in ready]
         with _refusing_on_failure(ready):
-            spoken = await asyncio.to_thread(self._step, ready, frames)
+            spoken = await asyncio.get_running_loop().run_in_executor(
+                self._thread, self._step, ready, frames
+            )
             for each in ready:
                 with _refusing_on_failure([each]):
                     for message in each.reply(spoken.get(each)):
