@@ -15,6 +15,8 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
+@pytest.mark.download
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_prints_what_it_says(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

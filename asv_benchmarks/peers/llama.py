@@ -162,11 +162,17 @@ def _rows(
         unread = {"token_embd.weight"} if "output.weight" in tensors else set()
         read = sum(tensors[name].nbytes for name in tensors.keys() - unread)
         for name in filter(WORK.__contains__, names):
-            count = 1 if WORK[name].prompt == _LONG else rounds
-            ours = _ours(model, WORK[name], count)
-            rate = memory_read_rate.__wrapped__() if name == "tokens" else 0  # it wanders
-            theirs = max(_theirs(programs, path, WORK[name], count, s) for s in settings)
-            if name == "tokens":
+            work, is_by_memory, turns = WORK[name], name == "tokens", []
+            count = 1 if work.prompt == _LONG else rounds
+            # A shared host's read rate wanders most, so there the sides take turns.
+            for _ in range(rounds if is_by_memory else 1):
+                ours = _ours(model, work, count)
+                rate = memory_read_rate.__wrapped__() if is_by_memory else 0
+                turns.append(
+                    (ours, rate, max(_theirs(programs, path, work, count, s) for s in settings))
+                )
+            ours, rate, theirs = np.median(turns, axis=0)
+            if is_by_memory:
                 name += f", at {ours * read / rate:.0%} of the read rate"
             yield _row(path, name, ours, theirs, ours / theirs, ".1f")
 

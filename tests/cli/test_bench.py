@@ -13,6 +13,7 @@ def table(output):
     return {line[0]: line[1:] for line in lines if line and line[0] in {"float32", *nmm.FORMATS}}
 
 
+@pytest.mark.slow
 def test_bench_reports_size_error_and_speed(tmp_path, rng, capsys):
     tensors = {
         "a": rng.standard_normal((1000, 576), np.float32),

@@ -24,6 +24,7 @@ def codec(*arguments):
     return main(["moshi", "codec", *model, *arguments])
 
 
+@pytest.mark.slow
 def test_the_round_trip_is_as_long_as_its_input(capsys):
     output = "out.wav"
     assert codec("in.wav", output) == 0

@@ -12,6 +12,7 @@ from tests.processes import run_python
 MODEL = str(FIXTURES / "awq-gemm")
 
 
+@pytest.mark.slow
 def test_a_later_process_compiles_nothing(tmp_path):
     # The kernels of other formats are borrowed, to spare the time of compiling them again.
     nmm.top_k(nmm.matmul(*np.ones((2, 2, 2), np.float32)), 1)

@@ -133,6 +133,7 @@ def test_between_containers_and_over_the_input(run, weights, tmp_path):
     assert "not a llama.cpp model" in run("--format=q4_0", source=tmp_path / "m.safetensors")[1]
 
 
+@pytest.mark.slow
 def test_a_variant_is_quantized_again_only_if_another_is_asked_for(run, weights, tmp_path):
     three = "--format=affine", "--bits=3"
     first, _ = run(*three, "--group-size=32", to="m.safetensors")
@@ -287,6 +288,7 @@ def test_file_types_are_ggufs():
         assert re.fullmatch(rf"[A-Z]+_{name}(_S|_MOE)?", gguf.LlamaFileType(value).name, re.I)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
 def test_peak_memory_does_not_follow_the_model(tmp_path, rng, suffix):

@@ -32,6 +32,7 @@ def run_ranks(count, *arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 4])
 def test_allreduce(count):
     assert f"{count} ranks passed" in run_ranks(count, "-m", "tests.compression.ranks")
@@ -42,6 +43,7 @@ def test_comm_must_be_a_communicator():
         nmm.GradientCompressor(nmm.GradientCompressionConfig()).allreduce([1.0], None)
 
 
+@pytest.mark.slow
 def test_training_at_one_percent_is_within_a_point_of_dense():
     output = run_ranks(2, "examples/train_digits.py", "--fractions", "0.01")
     rows = re.findall(r"^\| (.+?) \| ([\d.]+)% \| ([\d.]+) \|$", output, re.MULTILINE)

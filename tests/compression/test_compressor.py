@@ -107,6 +107,7 @@ def test_without_feedback_nothing_is_carried():
         quarter.compress([1.0, 2.0], name="w")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "momentum", "value_dtype"),
     [

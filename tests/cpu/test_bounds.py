@@ -1,9 +1,12 @@
 """No kernel touches memory outside its arrays: each lies against a page that kills on contact."""
 
+import pytest
+
 from tests.processes import run_python
 from tests.selection.fences import needs_mprotect
 
 
+@pytest.mark.slow
 @needs_mprotect
 def test_arrays_between_guard_pages():
     code = """

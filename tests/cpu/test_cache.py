@@ -63,6 +63,7 @@ def test_importing_compiles_nothing_and_loads_no_heavy_package(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_one_call_compiles_only_its_kernels_and_only_once(warm):
     def multiply(*shapes):
         return run_python(
@@ -82,6 +83,7 @@ for rows, width, blocks in {shapes}:
     assert multiply((1, 16, 1), (2, 7, 3), (300, 1000, 5)) == ""
 
 
+@pytest.mark.slow
 def test_an_edit_to_an_inlined_function_gives_fresh_code(install, warm):
     assert run_python(DECODE, cwd=install, NUMBAMM_CACHE_DIR=warm) == "value 6.0\n"
     source = install / "numbamm/cpu/strips.py"
@@ -93,12 +95,14 @@ def test_an_edit_to_an_inlined_function_gives_fresh_code(install, warm):
     assert "value -6.0" in run_python(DECODE, cwd=install, NUMBAMM_CACHE_DIR=warm)
 
 
+@pytest.mark.slow
 def test_code_imported_before_an_edit_is_not_saved(install, tmp_path):
     edit = "import numbamm\nwith open('numbamm/cpu/strips.py', 'a') as file: file.write('# new')\n"
     assert "value 6.0" in run_python(edit + DECODE, cwd=install, NUMBAMM_CACHE_DIR=tmp_path / "new")
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_two_kinds_of_processor_share_a_folder(warm):
     files = len(os.listdir(warm))
     output = run_python(
@@ -112,6 +116,7 @@ def test_two_kinds_of_processor_share_a_folder(warm):
     assert run_python(DECODE, NUMBAMM_CACHE_DIR=warm) == "value 6.0\n"
 
 
+@pytest.mark.slow
 def test_four_processes_fill_one_cache_and_a_fifth_reads_it(tmp_path):
     for process in [start_python(DECODE, NUMBAMM_CACHE_DIR=tmp_path / "new") for _ in range(4)]:
         assert "value 6.0" in finish(process)
@@ -119,6 +124,7 @@ def test_four_processes_fill_one_cache_and_a_fifth_reads_it(tmp_path):
     assert {path.suffix for path in (tmp_path / "new").iterdir()} == {".o"}
 
 
+@pytest.mark.slow
 def test_damaged_files_are_compiled_again(warm):
     empty, flipped, swapped, good, *_ = sorted(warm.iterdir())
     empty.write_bytes(b"")
@@ -131,6 +137,7 @@ def test_damaged_files_are_compiled_again(warm):
     assert len(compiled(output)) == 3
 
 
+@pytest.mark.slow
 def test_it_works_with_nowhere_to_write(install, tmp_path):
     home = tmp_path / "home"
     home.touch()  # a file, so that not even root can make a folder in it

@@ -26,6 +26,7 @@ def run_short_form(chosen, expected, **environment):
     run_python(code, NUMBAMM_TEST_EXPECTED_ISA=expected, **environment)
 
 
+@pytest.mark.slow
 @on_x86
 def test_a_generic_processor():
     chosen = (
@@ -48,6 +49,7 @@ def test_tile_shapes(name, chosen):
     run_short_form(chosen, name, NUMBAMM_ISA=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "triple", "cpu", "features", "dot", "others"),
     [

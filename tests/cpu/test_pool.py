@@ -35,6 +35,7 @@ def run(code):
     return run_python(SETUP + textwrap.dedent(code)).split()
 
 
+@pytest.mark.slow
 def test_python_threads_call_at_once_while_the_pool_is_resized():
     assert (
         run("""
@@ -85,6 +86,7 @@ def test_a_fork_after_a_threaded_call():
     )
 
 
+@pytest.mark.slow
 @needs_fork
 def test_a_fork_during_calls_and_during_a_compilation(tmp_path):
     assert (
@@ -167,6 +169,7 @@ def test_cgroup_quotas_cap_64_visible_cpus(tmp_path, monkeypatch, membership, fi
     assert usable_cores(tmp_path) == cores
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity")
 def test_the_default_follows_affinity_or_the_environment():
     code = """

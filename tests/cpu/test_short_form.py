@@ -18,6 +18,7 @@ def _on_the_expected_path():
     assert isa.name == os.environ.get("NUMBAMM_TEST_EXPECTED_ISA", isa.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*MAIN_FORMATS, "iq4_nl", "nvfp4", "iq2_xs"])
 def test_product(name, rng):
     q, weights = random_array(name, 83, 1000, rng)
@@ -31,6 +32,7 @@ def test_product(name, rng):
         np.testing.assert_array_equal(nmm.qmatmul(x[:rows], q), whole[:rows])
 
 
+@pytest.mark.slow
 def test_every_fp8_code(rng):
     codes = np.concatenate([rng.permutation(256) for _ in range(70)]).astype(np.uint8)
     codes = codes.reshape(70, 256)
@@ -62,6 +64,7 @@ def test_floats(name, rng):
     assert nmse(x[:, :34] @ q[3:], x[:, :34].astype(float) @ values[3:]) < 1e-10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "result"), [("f4", "f4"), ("f8", "f8"), ("i1", "i4"), (bfloat16, "f4")]
 )

@@ -22,6 +22,7 @@ SPREAD = [("nf4", 4), ("fp4", 4), ("fp8", 8), ("affine", 3), ("affine", 8), ("hq
 
 @pytest.mark.parametrize(("name", "bits"), SPREAD)
 class TestEach:
+    @pytest.mark.slow
     def test_the_error_is_below_the_makers(self, name, bits):
         w = np.random.RandomState(0).standard_t(6, (64, 512)).astype(np.float32) / 20
         q = nmm.quantize(w, name, bits=bits)
@@ -56,6 +57,7 @@ class TestEach:
                 nmm.quantize(w, name, bits=bits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nf4", "fp4"])
 @pytest.mark.parametrize("columns", [1, 2, 5, 33, 576])
 def test_rounding_the_levels_to_int8_keeps_within_the_bound(name, columns, rng):

@@ -17,6 +17,7 @@ def act_order():
     return q, weights.astype(np.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [slice(5, 20), slice(None, None, -2), [4, 4]], ids=str)
 def test_rows_keep_their_order_of_columns(act_order, key, tmp_path, rng):
     q, weights = act_order

@@ -71,6 +71,7 @@ def test_what_an_array_says_of_itself(name, format, bits, group_size, bits_per_w
     assert 8 * q.nbytes / q.size == pytest.approx(bits_per_weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -113,6 +113,7 @@ def use(folder):
                 assert panels.shape == (-(-rows // 16), layout.blocks_in(columns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_damage_to_any_tensor_gives_no_error_but_ours(tmp_path, model, rng):
     (config, tensors), (file,) = raw(model), (FIXTURES / model).glob("*config.json")

@@ -29,6 +29,7 @@ def test_recoding_does_what_its_description_does_to_real_bits():
     assert recoding.apply(data[:0]).shape == (0, 18)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", grids.LAYOUTS, ids=str)
 def test_every_entry_is_found_from_every_lane(layout):
     """Enough random blocks for each of 16 rows to meet all of the largest table, and its ends."""

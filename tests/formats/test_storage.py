@@ -106,6 +106,7 @@ def test_a_writable_source_is_copied_and_left_alone(tmp_path, mode, rng):
     np.testing.assert_array_equal(q.to_blocks(), blocks)
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_weights(tmp_path, rng):
     rows, columns = (1 << 17) + 5, 1 << 14
     last = random_array("q4_0", 2, columns, rng)[0].to_blocks()

@@ -76,6 +76,7 @@ def instructions(capability, request, tmp_path_factory):
     return assembled(kernels, capability, tmp_path_factory.mktemp("cubin"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS, ids=repr)
 def test_machine_code(kernel, capability, instructions):
     assert flaws(kernel, capability, instructions[kernel]) == []

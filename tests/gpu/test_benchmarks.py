@@ -10,6 +10,7 @@ from asv_benchmarks.suites import gpu as suite
 from .conftest import has_hardware
 
 
+@pytest.mark.slow
 def test_the_table_has_a_verdict_for_each_kernel_target(make_gpu):
     def one_millisecond(run, wait):
         wait()
@@ -22,6 +23,7 @@ def test_the_table_has_a_verdict_for_each_kernel_target(make_gpu):
     assert verdicts == [*one_row, "2: met", "2: met", "0.6: met", "3: met", "3: met"]
 
 
+@pytest.mark.slow
 def test_the_table_of_a_models_other_work(make_gpu, monkeypatch):
     def once(run, wait):
         run()

@@ -92,6 +92,7 @@ def test_a_value_that_is_not_finite_changes_nothing(bad, place, options, gpu, rn
     assert frozen(ours.state_dict()) == before
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_changes_nothing(make_gpu):
     ours, small = compressor(0.5), np.ones(10, np.float32)
     with make_gpu(memory_pool_size=1 << 20):

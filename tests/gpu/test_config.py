@@ -133,6 +133,7 @@ def test_an_absent_device_lists_those_present(make_gpu):
         make_gpu(device_id=99)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimises", [False, True])
 def test_the_cap_counts_only_what_is_in_use(make_gpu, optimises):
     gpu = make_gpu(memory_pool_size=1024 * KIB, enable_memory_optimization=optimises)
@@ -148,6 +149,7 @@ def test_the_cap_counts_only_what_is_in_use(make_gpu, optimises):
     assert gpu.memory_stats()[:2] == (0, 768 * KIB * optimises)
 
 
+@pytest.mark.slow
 def test_the_error_tells_of_memory_that_is_free_only_in_pieces(make_gpu):
     gpu = make_gpu(memory_pool_size=1024 * KIB)
     gpu.asarray(kib(512))
@@ -256,6 +258,7 @@ def copy_in_batches(gpu, x, scratch_rows):
     return sizes
 
 
+@pytest.mark.slow
 def test_dynamic_batching_fits_the_pool_and_then_halves(make_gpu, rng):
     x, fields = rng.random((40, 128)), {"memory_pool_size": 64 * KIB}
     assert copy_in_batches(make_gpu(**fields), x, 0) == [16, 16, 8]

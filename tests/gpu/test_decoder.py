@@ -113,6 +113,7 @@ def test_queries_of_any_size_reach_the_tensor_cores():
     assert_allclose(attention(q, k, v, KVCache(1, 8, 8)), reference.attention(q, k, v), atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float16, np.int8])
 @pytest.mark.parametrize("spoiled", ["k", "v"])
 def test_a_nan_reaches_only_the_tokens_that_see_it(dtype, spoiled):

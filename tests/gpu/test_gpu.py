@@ -72,6 +72,7 @@ def test_threads_share_a_gpu(make_gpu, a):
         list(threads.map(work, range(1, 7)))
 
 
+@pytest.mark.slow
 def test_arrays_outlive_their_gpu_and_run_under_the_defaults(make_gpu, a):
     with make_gpu(memory_pool_size=1024) as gpu:
         square = gpu.asarray(a)

@@ -16,6 +16,7 @@ def steps(interpreted):
     return 40 if has_hardware() else interpreted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"), [("mlx-q4", 10), ("stt", 2), ("hibiki-guided", 2), ("grouped", 3)]
 )
@@ -24,6 +25,7 @@ def test_every_model_type(name, count, make_gpu):
     check_against_kyutai(name, steps=steps(count), gpu=make_gpu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_dtype", ["float16", "int8"])
 def test_rounded_activations_and_a_narrow_cache_stay_close(cache_dtype, make_gpu, launched):
     options = {"exact": False, "atol": 0.2, "cache_dtype": cache_dtype}

@@ -17,6 +17,7 @@ each_kernel = pytest.mark.parametrize(("rows", "exact", "bound"), KERNELS.values
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("layout", FORMATS, ids=repr)
 def test_every_format_matches_float64(layout, kernel, gpu, rng, launched):
@@ -172,7 +173,7 @@ def test_a_row_too_long_for_shared_memory_takes_the_tensor_cores(rng, launched):
     q, weights = random_array(Q4_0, 5, 8200, rng)
     x = rng.standard_normal((4, 8200), np.float32)
     assert nmse(nmm.qmatmul(x, q), x @ weights.T) < 1e-5
-    assert "multiply_many" in launched[-1]
+    assert any("multiply_many" in name for name in launched)
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -68,6 +68,7 @@ def test_dtypes_that_only_the_host_has(dtype, rng, launched):
     assert launched
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("all_rows_are_long")
 @pytest.mark.parametrize(
     ("dtype", "mode"),

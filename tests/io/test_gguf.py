@@ -58,6 +58,7 @@ def test_quantized_tensors_keep_their_blocks(path, rng, format, leading):
     np.testing.assert_array_equal(q.to_blocks(), blocks)
 
 
+@pytest.mark.slow
 def test_a_tensor_outlives_its_checkpoint_and_dequantizes_as_in_gguf(sample):
     q = nmm.load(sample)["q"]
     gc.collect()

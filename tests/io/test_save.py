@@ -44,6 +44,7 @@ def assert_same(got, expected):
     np.testing.assert_array_equal(got.to_blocks(), expected.to_blocks())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leading", [(), (0,), (5,), (2, 17)])
 def test_every_format_comes_back(path, rng, leading):
     arrays = {format: random_quantized(rng, format, leading) for format in GGUF_FORMATS}

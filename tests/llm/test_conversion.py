@@ -46,6 +46,7 @@ def test_the_file_is_what_llama_cpps_converter_writes(name, convert):
     assert not left_out - {"tokenizer.ggml.add_sep_token", "tokenizer.ggml.add_eos_token"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_mixture_has_llama_quantizes_types(shape):
     with np.load(FIXTURES / "mixtures.npz") as arrays:

@@ -22,6 +22,7 @@ def test_each_layout_equals_its_maker(name):
     check_small(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", ["portable", "avx512-emulated"])
 def test_other_vector_widths(isa):
     code = "from tests.mimi.cases import check_small; check_small('transformers'); print('right')"

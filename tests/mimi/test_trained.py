@@ -9,6 +9,8 @@ from .cases import FIXTURES, decibels, speech
 
 PAST_THE_WINDOW = 125  # frames
 
+pytestmark = pytest.mark.download
+
 
 @pytest.fixture(scope="module")
 def mimi():
@@ -31,12 +33,14 @@ def check_audio(pcm, oracle, codebooks):
     assert decibels(kept[late:], expected[late:]) > 100
 
 
+@pytest.mark.slow
 def test_a_whole_clip_with_every_codebook(mimi, oracle):
     assert (mimi.sample_rate, mimi.frame_size, mimi.codebook_size) == (24000, 1920, 2048)
     assert np.mean(mimi.encode(speech()) == oracle["codes"]) >= 0.995
     check_audio(mimi.decode(oracle["codes"]), oracle, 32)
 
 
+@pytest.mark.slow
 def test_frame_by_frame_with_eight_codebooks(mimi, oracle):
     stream, expected = mimi.stream(codebooks=8), oracle["codes"][:8]
     codes = np.hstack([stream.encode_step(frame) for frame in speech().reshape(-1, 1920)])

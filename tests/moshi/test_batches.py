@@ -25,6 +25,7 @@ def seen(state):
     return state.text_tokens(), state.last_audio_frame(), state.last_text_logits().tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

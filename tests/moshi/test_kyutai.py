@@ -13,6 +13,7 @@ from numbamm.moshi import GenerateConfig, MoshiGenState, MoshiLm
 from tests.moshi.cases import CASES, FIXTURES, Scripted, check_against_kyutai, expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_model_type_and_layout_past_the_wrap(name):
     check_against_kyutai(name)

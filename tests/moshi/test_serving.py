@@ -301,7 +301,8 @@ def test_memory_is_flat_over_200_connections(serving):
         try:
             for count in 5, 200:
                 for _ in range(count):
-                    await chat(client, PCM[:60], 1)
+                    async with aiohttp.ClientSession(client.make_url("/")) as own:
+                        await chat(own, PCM[:60], 1)  # a test client would keep each socket
                 await asyncio.sleep(0.5)  # for the server to finish with the last
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])

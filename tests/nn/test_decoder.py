@@ -166,6 +166,7 @@ def test_bad_arguments_are_named(call, error, message):
         call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("isa", "width"), [("portable", 16), ("avx512-emulated", 64)])
 def test_other_vector_widths_get_the_same_answers(isa, width):
     code = """

@@ -43,6 +43,7 @@ def test_quantized_forward_is_qmatmul(rng):
     assert_array_equal(nmm.Linear(q, bias).forward(x), nmm.qmatmul(x, q, bias=bias), strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x_dtype", "weight_dtype"),
     [

@@ -116,6 +116,7 @@ def test_a_tensor_without_memory_is_refused():
         as_array("call", "x", Meta(None))
 
 
+@pytest.mark.slow
 def test_equal_dtypes_keep_their_own_scalar_types():
     for a, b in "ll", "qq", "lq", "ql", "LL", "QQ", "ll":
         x, y = np.ones(3, a), np.ones(3, b)

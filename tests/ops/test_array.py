@@ -22,6 +22,7 @@ def experts():
     ), weights.reshape(3, 21, 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_dequantize_equals_gguf_on_any_bytes(name, rng):
     blocks = random_blocks(name, 150, 768, rng)

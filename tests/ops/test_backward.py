@@ -13,6 +13,7 @@ from tests.oracle import FLOAT_DTYPES, GGUF_FORMATS, nmse, random_array
 from .test_matmul import assert_product
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_the_identity_gives_the_weights(name, rng):
     q, weights = random_array(name, 37, 600, rng)

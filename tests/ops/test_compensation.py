@@ -38,6 +38,7 @@ def textbook_gptq(w, h):
     return w
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_outputs_have_far_less_error_than_with_importance(name, rng):
     w, h = rng.standard_normal((21, 600)), covariance(rng, 600)

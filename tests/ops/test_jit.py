@@ -49,6 +49,7 @@ def product(a, b):
     return nmm.matmul(a, b)
 
 
+@pytest.mark.slow
 def test_a_search_in_any_format_and_on_any_threads(rng, set_threads):
     w, x = rng.standard_normal((900, 1024)), rng.standard_normal((3, 1024), np.float32)
     q = nmm.quantize(w, "q8_0")
@@ -68,6 +69,7 @@ def test_a_repeated_call_stays_out_of_python(rng, monkeypatch):
     assert_array_equal(nearest(x, other, 3), expected)
 
 
+@pytest.mark.slow
 def test_slices_of_more_shapes_than_a_table_holds(rng):
     q = nmm.quantize(rng.standard_normal((3, 41, 64)), "q8_0")
     x = rng.standard_normal(64, np.float32)
@@ -106,6 +108,7 @@ def test_the_options_of_qmatmul(rng):
     same(njit(lambda g, q: g @ q[3:]), x[:, 3:], q)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b"), [((5, 9), (9, 4)), ((9,), (9,)), ((2, 1, 5, 9), (3, 9, 4)), ((3, 5, 9), (9,))]
 )

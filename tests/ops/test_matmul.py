@@ -90,6 +90,7 @@ def test_random_shapes_and_strides(rng, dtype):
         assert buffer.tobytes() == poisoned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", MAIN)
 @pytest.mark.parametrize(
     "shape",
@@ -160,6 +161,7 @@ def test_nan_and_infinity_spread_as_in_numpy(rng, dtype, shape):
             assert_array_equal(nmm.matmul(left, right).astype(np.float64), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a_dtype", "b_dtype", "dtype"),
     [
@@ -197,6 +199,7 @@ def test_bfloat16_promotion(other, result):
     assert_array_equal(got, np.full((2, 2), 18, result), strict=True)
 
 
+@pytest.mark.slow
 def test_bool_counts_as_zero_or_one(rng):
     mask, b = rng.integers(0, 3, (20, 40), np.uint8), random(rng, (40, 20), np.float32)
     assert_product(nmm.matmul(mask.view(bool), b), mask != 0, b)
@@ -227,6 +230,7 @@ def test_out_of_another_dtype_gets_the_result_cast(rng, dtype, out_dtype):
     assert_array_equal(got, nmm.matmul(a, b).astype(out_dtype), strict=True)
 
 
+@pytest.mark.slow
 def test_float64_is_rounded_to_float16_once():
     ties = 1 + np.arange(1, 200, 2) * 2.0**-11
     near = np.concatenate([ties - 2.0**-40, ties, -ties - 2.0**-40, [np.nan, np.inf, 1e-300]])

@@ -19,6 +19,7 @@ def assert_same_bits(a, b):
 @both_ways
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 class TestEveryFormat:
+    @pytest.mark.slow
     def test_matches_float64_with_the_same_bits_in_any_batch(self, name, exact, rng, set_threads):
         q, weights = random_array(name, 150, 2100, rng)
         x = rng.standard_normal((261, 2100), np.float32)
@@ -30,6 +31,7 @@ class TestEveryFormat:
             for rows in *range(1, 18), 65:
                 assert_same_bits(nmm.qmatmul(x[7 : 7 + rows], q, exact=exact), whole[7 : 7 + rows])
 
+    @pytest.mark.slow
     def test_extreme_codes_do_not_saturate(self, name, exact, rng):
         """Blocks of one repeated byte meet rows that push every product the same way."""
         format = nmm.FORMATS[name]
@@ -68,6 +70,7 @@ def test_any_shape_with_bias_and_scale(name, exact, leading, width, columns, fir
     assert (abs(result - (scale * (x @ weights.T) + bias)) <= allowed).all()
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("name", MAIN_FORMATS)
 @pytest.mark.parametrize(("width", "columns"), [(1, 32), (17, 96), (17, 544), (32801, 96)])
@@ -126,6 +129,7 @@ def test_small_blocks_keep_their_digits_beside_a_huge_one(rng):
     assert nmse(nmm.qmatmul(x, q), x.astype(float) @ nmm.dequantize(q).T) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_an_outlier_meets_its_own_column_of_weights(name, rng):
     q, weights = random_array(name, 40, 512, rng)

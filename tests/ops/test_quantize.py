@@ -59,6 +59,7 @@ class TestEveryFormat:
             with pytest.raises(ValueError, match=r"w\[2, 77\]"):
                 nmm.quantize(w, name)
 
+    @pytest.mark.slow
     def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(self, name, rng, set_threads):
         w = rng.standard_normal((70, 1300), np.float32)
         whole = nmm.quantize(w, name).to_blocks()

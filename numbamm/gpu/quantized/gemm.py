@@ -185,7 +185,10 @@ def find_multipliers(layout: Layout) -> Program:
             (row,) = strips.read_strip(layout, start, lane, 1)
             bounds = _bounds(layout, row)
             peak.value = peak_of([peak.value, *bounds])
-            for size in [peak_of(bounds)] if layout.small_float else map(abs, bounds):
+            # Where the bounds are weights, any one may be near 0, so a scale's largest counts.
+            span = layout.scale_span if layout.needs_floats else 1
+            span = len(bounds) if layout.small_float else span
+            for size in (peak_of(bounds[n : n + span]) for n in range(0, len(bounds), span)):
                 least.value = simt.where((size > 0) & (size < least.value), size, least.value)
         simt.warp_barrier()
         multiplier = multiplier_for(peak_of([peak.value, simt.shuffle_xor(peak.value, PANEL_ROWS)]))
