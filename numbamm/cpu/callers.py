@@ -4,29 +4,20 @@ Such a thread has no Python state, so for the length of a call it borrows a *cal
 workspace, and a hash table of plans. Only a call that isn't in the table goes back to Python.
 """
 
-import copy
-import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import ir
 from numba import njit, objmode
 
-from ..codegen.values import builder
-from . import pool, scheduler
-from .memory import aligned_zeros
+from . import pool, prange, scheduler
+from .memory import aligned_zeros, named_words
 from .plan import Plan
 from .scheduler import FIRST_ARGUMENT, LINE, NULL, POOL, SCRATCH, WORK, new_bases, words_at
-from .simd import Pointer, address_of, tile
-from .simd.lowering import bracket_parallel_functions, clear_python_error
-from .simd.memory import ADDRESS
-from .simd.system import atomic_load, atomic_swap, call_address
+from .simd import address_of, tile
+from .simd.system import atomic_swap, call_address
 
-# The state is a line of these, and then a line for each caller.
-_GENERATION_ADDRESS, _FAILURES = range(2)
+# The state is a line that has the address of the pool's generation, and then one for each caller.
 _CALLERS = pool.MAX_THREADS
 _BUSY, _TABLE, _SCRATCH, _WORK, _LAUNCH = range(5)
 # A table's entry is free, or has these and then its key.
@@ -36,9 +27,8 @@ _LARGEST_KEPT_WORK = 64 << 20  # bytes of workspace in a caller's table
 _SPREAD = 0x1E3779B97F4A7C15  # odd, with bits that look random
 
 _state = aligned_zeros((1 + _CALLERS, LINE), np.int64)
-_state[0, _GENERATION_ADDRESS] = pool.generation.ctypes.data
-_SYMBOL = "numbamm_callers"
-llvm.add_symbol(_SYMBOL, _state.ctypes.data)  # by name, so that users can cache their functions
+_state[0, 0] = pool.generation.ctypes.data
+_state_words = named_words("numbamm_callers", _state)
 
 
 class _Caller:
@@ -69,7 +59,6 @@ class _Caller:
 
 
 _callers: dict[int, _Caller] = {}
-_failures: deque[tuple[int, int | None, BaseException]] = deque(maxlen=_CALLERS)
 _IN_PYTHON: dict[str, Callable[..., Any]] = {}  # by name, which a user's cached function can hold
 
 
@@ -100,21 +89,10 @@ def _miss(name: str, caller: int, place: int, key: tuple[int, ...], arguments: A
         if plan := _IN_PYTHON[name](*arguments):
             _callers[caller].add(place, key, plan)
     except BaseException as error:
-        # Python knows nothing of Numba's own threads, so they look like dummies to it.
-        is_numbas = isinstance(threading.current_thread(), threading._DummyThread)
-        owner = None if is_numbas else threading.get_ident()
-        _state[0, _FAILURES] += 1
-        _failures.append((_state[0, _FAILURES], owner, copy.copy(error)))  # with no traceback
+        prange.note_failure(error)
         raise
     finally:
         _state[1 + caller, _BUSY] = 0
-
-
-@tile
-def _state_words() -> Pointer:
-    module = builder().module
-    symbol = module.globals.get(_SYMBOL) or ir.GlobalVariable(module, ir.IntType(64), _SYMBOL)
-    return Pointer(builder().bitcast(symbol, ADDRESS), np.int64)
 
 
 _address = tile(address_of)
@@ -127,7 +105,7 @@ def _run_if_known(key: Any, addresses: Any) -> tuple[int, int]:
     caller = (_address(bases) >> 20) * _SPREAD >> 32 & 63  # threads' stacks are far apart
     while atomic_swap(state + LINE * (1 + caller) + _BUSY, 1):
         caller = (caller + 1) % _CALLERS
-    own, generation, mixed = state + LINE * (1 + caller), words_at(state[_GENERATION_ADDRESS])[0], 0
+    own, generation, mixed = state + LINE * (1 + caller), words_at(state[0])[0], 0
     if not own[_TABLE]:
         return caller, -1
     for word in key:
@@ -150,27 +128,3 @@ def _run_if_known(key: Any, addresses: Any) -> tuple[int, int]:
     call_address(own[_LAUNCH], entry[_PLAN], _address(bases), 0)
     atomic_swap(own + _BUSY, 0)
     return -1, -1
-
-
-def raise_errors_from_prange(applies: Callable[..., bool]) -> None:
-    """Numba drops what is raised within `prange`. Have functions raise our errors as they end."""
-    bracket_parallel_functions(applies, _count_failures, _raise_failures)
-
-
-@njit
-def _count_failures() -> int:
-    return atomic_load(_state_words() + _FAILURES)  # type: ignore[no-any-return]
-
-
-@njit
-def _raise_failures(before: int) -> None:
-    if _count_failures() != before:
-        clear_python_error()
-        with objmode():
-            _raise_first(before)
-
-
-def _raise_first(before: int) -> None:
-    for number, owner, error in _failures.copy():
-        if number > before and owner in (None, threading.get_ident()):
-            raise copy.copy(error)

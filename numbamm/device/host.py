@@ -1,9 +1,10 @@
 """What the CPU alone has or does: threads, instruction sets, encoders, packets, `@njit` calls."""
 
-from ..cpu.callers import native_call, raise_errors_from_prange
+from ..cpu.callers import native_call
 from ..cpu.dense import is_supported as has_dense_kernel
 from ..cpu.openmp import OpenMp
 from ..cpu.pool import MAX_THREADS, set_thread_count, thread_count
+from ..cpu.prange import raise_errors_from_prange
 from ..cpu.quantize.encode import encode_panels, encoder_for
 from ..cpu.selection.elias_fano import read_bits, write_bits
 from ..cpu.selection.segments import LONGEST_SEGMENT, select_segments

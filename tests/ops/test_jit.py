@@ -181,6 +181,53 @@ def test_prange_and_a_cached_function_in_a_new_process(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_error_in_prange_reaches_only_its_own_caller():
+    """One function waits, with no fault of its own, while another thread's fails."""
+    code = """
+        import time, numba, numpy as np, numbamm as nmm
+        from concurrent.futures import ThreadPoolExecutor
+        from numbamm.cpu.scheduler import words_at
+        from numbamm.cpu.simd.system import atomic_load
+
+        @numba.njit
+        def score(x, weights):
+            return (x @ weights[0].T)[0]
+
+        @numba.njit(parallel=True, nogil=True)
+        def total(x, q, bad, flags):
+            result, weights = 0.0, (q,)
+            for i in numba.prange(len(x)):
+                result += score(x[i, int(i == bad) :], weights)
+            flags[0] = 1
+            while not atomic_load(words_at(np.int64(flags.ctypes.data)) + 1):
+                pass
+            return result
+
+        def outcome(bad, flags):
+            try:
+                return total(x, q, bad, flags)
+            except ValueError:
+                return "failed"
+
+        x, q = np.ones((8, 64), np.float32), nmm.quantize(np.ones((2, 64)), "q4_0")
+        print(outcome(7, np.ones(2, np.int64)), numba.threading_layer())
+        if numba.threading_layer() != "workqueue":  # which aborts if two threads use it
+            with ThreadPoolExecutor(1) as thread:
+                waiting = thread.submit(outcome, -1, flags := np.zeros(2, np.int64))
+                while not (flags[0] or waiting.done()):
+                    time.sleep(0.01)
+                print(*(outcome(row, np.ones(2, np.int64)) for row in (0, 7)))
+                flags[1] = 1
+                print(waiting.result())
+    """
+    alone, layer, *together = run_python(code, NUMBA_NUM_THREADS="2").split()
+    assert alone == "failed"
+    if layer == "workqueue":
+        pytest.skip("Numba has no thread-safe threading layer here")
+    assert together == ["failed", "failed", "512.0"]
+
+
+@pytest.mark.slow
 def test_the_graph_search_finds_the_true_neighbours():
     code = """
         import runpy, sys

@@ -22,7 +22,7 @@ from ..._integers import ceildiv, round_up
 __all__ = [
     "JIT_OPTIONS",
     "as_dtype",
-    "bracket_parallel_functions",
+    "bracket_parallel_calls",
     "clear_python_error",
     "global_compiler_lock",
     "intrinsic_like",
@@ -112,38 +112,62 @@ def intrinsic_like(body: Callable[..., Any], typer: Callable[..., Any]) -> Calla
     return compiled
 
 
-def bracket_parallel_functions(applies: Callable[..., bool], enter: Any, leave: Any) -> None:
-    """Have each `parallel=True` function end with `leave(enter())`, if `applies(function, types)`.
+def bracket_parallel_calls(
+    applies: Callable[[Any], bool], enter: Any, before: Any, after: Any, leave: Any
+) -> None:
+    """In `parallel=True` functions, put `before(entered)` and `after()` around some calls.
 
-    `enter` is called as the function starts. It and `leave` are `@njit` functions.
+    Those are the calls and operators in which `applies` holds for the type of the callee or of an
+    operand. A function that has any starts with `entered = enter()`, and ends with
+    `leave(entered)`. All four are `@njit` functions.
     """
 
-    def call(scope: Any, place: Any, function: Any, *arguments: Any) -> list[Any]:
-        callee, result = (scope.redefine("$bracket", place) for _ in range(2))
-        return [
-            ir.Assign(ir.Global(function.__name__, function, place), callee, place),
-            ir.Assign(ir.Expr.call(callee, list(arguments), (), place), result, place),
-        ]
-
-    @rewrites.register_rewrite("before-inference")
+    @rewrites.register_rewrite("after-inference")
     class Bracket(rewrites.Rewrite):
         def __init__(self, state: Any) -> None:
-            is_parallel = (
-                "flags" in state and state.flags.auto_parallel.enabled
-            )  # closures lack them
-            self._is_due = is_parallel and applies(state.func_id.func, state.args)
+            self._state = state
+            # Closures lack flags. A `prange` body is compiled again, with its brackets in place.
+            is_parallel = "flags" in state and state.flags.auto_parallel.enabled
+            self._is_due = is_parallel and types.Dispatcher(before) not in state.typemap.values()
 
-        def match(self, function: Any, block: Any, *_: Any) -> bool:
-            self._blocks, self._block = function.blocks, block
-            return bool(self._is_due)
+        def match(self, _function: Any, block: Any, *_: Any) -> bool:
+            self._block = block
+            return bool(self._is_due) and any(map(self._is_chosen, block.body))
 
         def apply(self) -> Any:
-            self._is_due, first = False, self._blocks[min(self._blocks)]
-            first.body[:0] = entering = call(first.scope, first.loc, enter)
-            for block in self._blocks.values():
-                if isinstance(block.terminator, ir.Return):
-                    block.body[-1:-1] = call(block.scope, block.loc, leave, entering[-1].target)
+            self._is_due, blocks = False, self._state.func_ir.blocks
+            entering = self._call(enter)
+            entered = entering[-1].target
+            for block in blocks.values():
+                statements, block.body = block.body, []
+                for statement in statements:
+                    if isinstance(statement, ir.Return):
+                        block.body += *self._call(leave, entered), statement
+                    elif self._is_chosen(statement):
+                        block.body += *self._call(before, entered), statement, *self._call(after)
+                    else:
+                        block.body.append(statement)
+            blocks[min(blocks)].body[:0] = entering
             return self._block
+
+        def _is_chosen(self, statement: Any) -> bool:
+            value: Any = statement.value if isinstance(statement, ir.Assign) else None
+            is_call = isinstance(value, ir.Expr) and value.op in ("call", "binop")
+            return is_call and any(applies(self._state.typemap[v.name]) for v in value.list_vars())
+
+        def _call(self, function: Any, *arguments: Any) -> list[Any]:
+            state, scope, place = self._state, self._block.scope, self._block.loc
+            callee, result = (scope.redefine("$bracket", place) for _ in range(2))
+            call, kind = (
+                ir.Expr.call(callee, list(arguments), (), place),
+                types.Dispatcher(function),
+            )
+            kinds = tuple(state.typemap[argument.name] for argument in arguments)
+            state.calltypes[call] = state.typingctx.resolve_function_type(kind, kinds, {})
+            state.typemap[callee.name] = kind
+            state.typemap[result.name] = state.calltypes[call].return_type
+            naming = ir.Assign(ir.Global(function.__name__, function, place), callee, place)
+            return [naming, ir.Assign(call, result, place)]
 
 
 @intrinsic

@@ -3,19 +3,17 @@
 The first call of each shape is that eager call, so the checks and their errors are the same.
 """
 
-import contextlib
 import operator
-import sys
 import zlib
 from typing import Any
 
 import numpy as np
 from numba import njit, types
-from numba.extending import is_jitted, overload
+from numba.extending import overload
 from numpy.typing import NDArray
 
 from ...device.choice import CPU
-from ...device.host import as_dtype, native_call, raise_errors_from_prange, thread_count
+from ...device.host import as_dtype, native_call, thread_count
 from ...device.protocol import Plan
 from ..arguments import FLOAT_DTYPES
 from ..array import dequantize
@@ -301,22 +299,3 @@ def _mode_code(mode: str) -> int:
         if mode == name:
             return code
     return -1
-
-
-def _may_call_ours(function: Any, seen: frozenset[Any] = frozenset()) -> bool:
-    """Whether a function, or an `@njit` function that it calls, names numbamm or its functions."""
-    ours = sys.modules["numbamm"], qmatmul, matmul, top_k, dequantize
-    values = [*map(function.__globals__.get, function.__code__.co_names)]
-    with contextlib.suppress(ValueError):  # a variable that has no value yet
-        values += (cell.cell_contents for cell in function.__closure__ or ())
-    callees = {value.py_func for value in values if is_jitted(value)} - seen
-    return any(value is known for value in values for known in ours) or any(
-        _may_call_ours(callee, seen | callees) for callee in callees
-    )
-
-
-raise_errors_from_prange(
-    lambda function, kinds: (
-        any(isinstance(kind, QuantizedType) for kind in kinds) or _may_call_ours(function)
-    )
-)
