@@ -1,6 +1,7 @@
 """The `numbamm` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -10,18 +11,8 @@ from typing import NoReturn
 from .._errors import GpuUnavailableError
 from .._version import __version__
 from ..io.files import printable
-from . import bench, info, inspect, moshi, perplexity, precompile, quantize, run
 
-_COMMANDS = {
-    "bench": bench,
-    "info": info,
-    "inspect": inspect,
-    "moshi": moshi,
-    "perplexity": perplexity,
-    "precompile": precompile,
-    "quantize": quantize,
-    "run": run,
-}
+_COMMANDS = "bench", "info", "inspect", "moshi", "perplexity", "precompile", "quantize", "run"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,15 +24,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="numbamm", description="Fast, exact arithmetic for quantized models.")
     parser.add_argument("--version", action="version", version=f"numbamm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    words = sys.argv[1:] if argv is None else argv
+    # Importing the other commands would delay a model's first token.
+    names = [name for name in words[:1] if name in _COMMANDS] or _COMMANDS
+    modules = {name: importlib.import_module(f".{name}", __package__) for name in names}
+    for name, module in modules.items():
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be beyond the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        modules[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
