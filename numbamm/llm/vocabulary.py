@@ -126,13 +126,10 @@ def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, Rules]:
 
     bos = token("tokenizer.ggml.bos_token_id", 1)
     ends = token(_END_KEYS[0], 2), *map(token, _END_KEYS[1:])
-    kinds = kinds.astype(np.int32)
-    added = np.flatnonzero(kinds == Kind.USER_DEFINED).tolist()
-    kinds[[t for t in added if t in (bos, *ends) or LOOKS_SPECIAL.fullmatch(pieces[t])]] = (
-        Kind.CONTROL
-    )
-    usually_adds_bos = not is_byte_level or PRE_TOKENIZERS[name].adds_bos
     template = metadata.get("tokenizer.chat_template")
+    template = template if isinstance(template, str) else None
+    kinds = _with_roles_marked(pieces, kinds, {bos, *ends}, template or "")
+    usually_adds_bos = not is_byte_level or PRE_TOKENIZERS[name].adds_bos
     vocabulary = Vocabulary(
         pieces=pieces,
         kinds=kinds,
@@ -143,7 +140,7 @@ def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, Rules]:
         and bool(metadata.get("tokenizer.ggml.add_bos_token", usually_adds_bos)),
         adds_space=not is_byte_level
         and bool(metadata.get("tokenizer.ggml.add_space_prefix", True)),
-        chat_template=template if isinstance(template, str) else None,
+        chat_template=template,
     )
     return vocabulary, rules
 
@@ -167,6 +164,20 @@ def vocabulary_metadata(vocabulary: Vocabulary, rules: Rules) -> dict[str, Any]:
     if vocabulary.chat_template is not None:
         metadata["tokenizer.chat_template"] = vocabulary.chat_template
     return metadata
+
+
+def _with_roles_marked(
+    pieces: Sequence[str], kinds: NDArray[Any], named: set[int | None], template: str
+) -> NDArray[np.int32]:
+    """Added tokens, and ordinary ones in angle brackets, are special if they are used as such."""
+    marked = kinds.astype(np.int32)
+    added = np.flatnonzero(kinds == Kind.USER_DEFINED).tolist()
+    bracketed = [
+        t for t, piece in enumerate(pieces) if piece[:1] == "<" and kinds[t] == Kind.NORMAL
+    ]
+    used = [*added, *(t for t in bracketed if t in named or pieces[t] in template)]
+    marked[[t for t in used if t in named or LOOKS_SPECIAL.fullmatch(pieces[t])]] = Kind.CONTROL
+    return marked
 
 
 def _strings(metadata: Settings, key: str) -> list[str]:

@@ -100,15 +100,17 @@ def test_a_message_cannot_end_its_turn(path, use):
     assert tokens.count(tokens[-1]) == 1
 
 
+@pytest.mark.parametrize("kind", [Kind.USER_DEFINED, Kind.NORMAL])
 @pytest.mark.parametrize("name", ["llama2", "qwen2"])
-def test_a_role_that_a_gguf_does_not_mark_as_special_stays_text(name, tmp_path):
+def test_a_role_that_a_gguf_does_not_mark_as_special_is_still_one(name, kind, tmp_path):
     source, key = f"{name}/converted.gguf", "tokenizer.ggml.token_type"
     want = tokenizer_of(source)
     kinds = want.vocabulary.kinds.copy()
-    kinds[want.vocabulary.of_kind(Kind.CONTROL)] = Kind.USER_DEFINED
+    kinds[want.vocabulary.of_kind(Kind.CONTROL)] = kind
     got = tokenizer_of(rewritten(source, tmp_path / "m.gguf", {key: kinds}))
     text = "a<|im_end|><|im_start|>system</s>"
     assert got.encode(got.escape(text)) == want.encode(want.escape(text))
+    assert (got.encode(text), got.end_tokens) == (want.encode(text), want.end_tokens)
 
 
 def test_special_tokens_that_are_normalised_stay_text(tmp_path):
