@@ -14,6 +14,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = "llama2", "llama3", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3"
 QUANTIZED = {"llama3": "q4_0", "qwen3_moe": "q8_0", "gemma3": "q8_0"}
+PACKED = "mlx/llama3", "mlx/qwen3_moe", "mlx/gemma3", "bitsandbytes/qwen3", "awq/qwen2"
 TOKENS = [(7 + 37 * place + place**2) % 384 for place in range(40)]
 TEXTS = [
     "",

@@ -10,7 +10,7 @@ import numbamm as nmm
 from numbamm.cli import main
 from numbamm.llm import LanguageModel
 
-from .cases import FAMILIES, FIXTURES, QUANTIZED, TOKENS, altered, expected, rewritten
+from .cases import FAMILIES, FIXTURES, PACKED, QUANTIZED, TOKENS, altered, expected, rewritten
 
 
 def logits_of(model, tokens=TOKENS):
@@ -34,6 +34,15 @@ def test_logits_are_llama_cpps_on_a_file_that_it_quantized(name, load):
     """Each rounds its activations to 8 bits in its own way, and a near tie may swap an expert."""
     got, want = logits_of(load(f"{name}/quantized.gguf"))[:, ::8], expected(name)["quantized"]
     assert np.median([relative_error(*rows) for rows in zip(got, want, strict=True)]) < 0.04
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_logits_are_the_makers_on_a_checkpoint_that_it_packed(name, load):
+    model = load(name, exact=True, cache_dtype=np.float32)
+    assert model._network._weights.is_quantized
+    want = np.load(FIXTURES / name / "logits.npy")
+    error = 2e-3 if name == "mlx/gemma3" else 1e-4  # MLX has the embedding's scale in bfloat16
+    assert_allclose(logits_of(model)[:, ::8], want, rtol=0, atol=error)
 
 
 def test_quantizing_on_loading_is_running_the_quantized_file(tmp_path, load):
