@@ -35,6 +35,7 @@ MIXTURES = "q4_0", "q4_k_m", "q8_0"
 _STEPS, _LONG, _BATCH = 32, 4096, 8
 _PROMPT = "The sky is blue because"
 _SETTINGS = "-fa 1", "-fa 0"
+_SPARE_BYTES = 500 << 20
 
 
 class Work(NamedTuple):
@@ -117,8 +118,12 @@ def _output(*command: object) -> str:
     ).stdout
 
 
-def _first_token(*command: object) -> tuple[float, float]:
+def _first_token(path: Path, *command: object) -> tuple[float, float]:
     """Seconds from the command to its first output, and its peak memory in MB."""
+    # A virtual machine may give free memory back to its host, and then takes seconds a gigabyte
+    # to get it again. That would be timed, so another process has just used as much.
+    touch = f"import numpy; numpy.ones({path.stat().st_size + _SPARE_BYTES}, numpy.uint8)"
+    _output(sys.executable, "-c", touch)
     start = time.perf_counter()
     quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, **quiet) as process:
@@ -136,7 +141,7 @@ def _start_rows(programs: Path, path: Path, rounds: int) -> Iterator[list[str]]:
     ours = [sys.executable, "-m", "numbamm", "run", path, _PROMPT, "--raw", "--max-tokens", 4]
     theirs = [programs / "llama-completion", "-m", path, "-p", _PROMPT, "-n", 4, "-no-cnv"]
     theirs += ["-c", 4096, "-t", nmm.get_num_threads(), "--no-warmup", "--no-display-prompt"]
-    runs = np.array([[_first_token(*ours), _first_token(*theirs)] for _ in range(rounds)])
+    runs = np.array([[_first_token(path, *side) for side in (ours, theirs)] for _ in range(rounds)])
     (seconds, memory), (peer_seconds, peer_memory) = runs.min(axis=0)
     yield _row(path, "start, s", seconds, peer_seconds, peer_seconds / seconds, ".2f")
     size = f"peak MB, for a file of {path.stat().st_size / 1e6:.0f}"
