@@ -58,9 +58,20 @@ def test_importing_loads_no_optional_package():
     code = """
         import sys, numbamm, numbamm.moshi, numbamm.cli
         heavy = "torch cupy numba.cuda mpi4py huggingface_hub soundfile av aiohttp sentencepiece"
+        heavy += " numbamm.gpu.compiler numbamm.gpu.context"
         print([name for name in heavy.split() if name in sys.modules])
     """
     assert run_python(code) == "[]\n"
+
+
+def test_a_list_is_read_without_loading_masked_arrays():
+    code = """
+        import sys
+        from numbamm.ops.arguments import as_array
+        as_array("call", "x", [1.0])
+        print("numpy.ma" in sys.modules)
+    """
+    assert run_python(code) == "False\n"
 
 
 @pytest.mark.parametrize("suffix", [".gguf", ".safetensors"])

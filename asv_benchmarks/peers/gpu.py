@@ -79,7 +79,7 @@ def kernel_rows(
     gpu: nmm.Gpu, peer: Peer, side: int, length: int, timer: Callable[[Run, Run], float] = seconds
 ) -> Iterator[Row]:
     values = np.random.default_rng(0).standard_normal(length, np.float32)
-    with gpu._context as context:
+    with gpu._device as context:
         source, target = context.tensor(values), context.empty(length, np.float32)
     copy = gpu.record(lambda: context.copy_bytes(source, target))
     bandwidth = 2 * values.nbytes / timer(copy, gpu.synchronize)

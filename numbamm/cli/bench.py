@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from .._arrays import FLOAT_DTYPES
 from ..device.host import isa
 from ..formats.table import FORMATS
 from ..io import load
 from ..io.checkpoint import Checkpoint, Tensor
 from ..io.entries import entries_of
 from ..io.files import printable, quoted
-from ..ops.arguments import FLOAT_DTYPES
 from ..ops.array import QuantizedArray
 from ..ops.qmatmul import qmatmul
 from ..ops.quantize import quantize

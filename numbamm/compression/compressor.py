@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..ops.arguments import BFLOAT16, check_type, flag, integer_within, real_number
+from .._arrays import BFLOAT16
+from .._checks import check_type, flag, integer_within, real_number
 from . import state
 from .agreement import agree
 from .collectives import Collectives, MpiCollectives

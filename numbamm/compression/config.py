@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from ..ops.arguments import flag, real_number
+from .._checks import flag, real_number
 
 
 @dataclasses.dataclass(frozen=True)

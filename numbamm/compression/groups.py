@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import FLOAT_DTYPES, native
 from ..device.choice import CPU, device_for
 from ..device.host import LONGEST_SEGMENT
 from ..device.protocol import Device
-from ..ops.arguments import FLOAT_DTYPES, native, operand
+from ..ops.arguments import operand
 from .batch import Extents, Shape
 from .partition import Partition
 from .values import is_integer, working_dtype

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import native
+from .._checks import integer
 from .._errors import FormatError
-from ..ops.arguments import as_array, as_float_array, integer, native
+from ..ops.arguments import as_array, as_float_array
 from . import wire
 from .batch import Batch, Extents
 from .indices import are_rising_below

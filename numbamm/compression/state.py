@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import native
 from .._errors import FormatError
 from ..device.choice import CPU
 from ..device.protocol import Device
-from ..ops.arguments import as_array, native
+from ..ops.arguments import as_array
 from .batch import Shape
 from .groups import Group, label
 from .values import working_dtype

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import BFLOAT16
+from .._checks import integer_within
 from .._errors import FormatError
 from .._integers import ceildiv
-from ..ops.arguments import BFLOAT16, integer_within
 from . import indices as index_code
 from .batch import MAX_DIMENSIONS, Batch, Extents, Shape
 from .values import INT8_BLOCK, Encoded, block_edges, has_scales, is_integer

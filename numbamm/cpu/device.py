@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .._arrays import FLOAT32, Strided
 from ..formats.matrix import Quantized
 from ..formats.storage import Storage
 from . import dense
@@ -25,9 +26,6 @@ from .transformer.attention import plan_attention
 from .transformer.draw import plan_sampling
 from .transformer.ring import Rings
 from .transformer.rows import plan_norm, plan_rotation
-
-_FLOAT32 = np.dtype(np.float32)
-_Strided = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]
 
 Storage.packer = pack_rows  # `formats` lies below the kernels, so it is handed this one
 
@@ -49,7 +47,7 @@ class CpuDevice:
     def __exit__(self, *error: object) -> None:
         pass
 
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = _FLOAT32) -> NDArray[Any]:
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = FLOAT32) -> NDArray[Any]:
         return aligned_zeros(shape, dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike, beside: Any = None) -> NDArray[Any]:
@@ -85,7 +83,7 @@ class CpuDevice:
     def stack(self, weights: Any, count: int) -> _Experts:
         return _Experts({n: self.matrix(_expert(weights, count, n)) for n in range(count)})
 
-    def bias(self, array: Any, dtype: np.dtype[Any] = _FLOAT32) -> NDArray[np.float64]:
+    def bias(self, array: Any, dtype: np.dtype[Any] = FLOAT32) -> NDArray[np.float64]:
         return np.array(array, np.float64, order="C")
 
     rings = Rings
@@ -95,7 +93,7 @@ class CpuDevice:
         return Plan(jobs, max(plan.work_bytes for plan, _ in steps)).with_own_workspace()
 
     def matmul(
-        self, a: _Strided, b: _Strided, out: _Strided, dtype: np.dtype[Any], scale: float = 1.0
+        self, a: Strided, b: Strided, out: Strided, dtype: np.dtype[Any], scale: float = 1.0
     ) -> Plan:
         return dense.plan_matmul(a, b, out, dtype, scale, False, thread_count())
 
@@ -103,7 +101,7 @@ class CpuDevice:
         self,
         matrix: Any,
         rows: int,
-        dtype: np.dtype[Any] = _FLOAT32,
+        dtype: np.dtype[Any] = FLOAT32,
         *,
         scale: float = 1.0,
         exact: bool = False,
@@ -137,7 +135,7 @@ class CpuDevice:
         count: int,
         rows: int,
         share: int,
-        dtype: np.dtype[Any] = _FLOAT32,
+        dtype: np.dtype[Any] = FLOAT32,
         *,
         scale: float = 1.0,
         exact: bool = False,
@@ -168,7 +166,7 @@ class CpuDevice:
         self,
         table: Any,
         rows: int,
-        dtype: np.dtype[Any] = _FLOAT32,
+        dtype: np.dtype[Any] = FLOAT32,
         *,
         scale: float = 1.0,
         add: bool = False,
@@ -179,7 +177,7 @@ class CpuDevice:
         (layout, panels, skipped, _, _), order = table.panel_rows(), table.storage.order
         return plan_quantized_take(layout, skipped, order is not None, *result).given(panels, order)
 
-    def top_k(self, a: _Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
+    def top_k(self, a: Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
         return plan_top_k(*a, k, mode, sort, nan_first, thread_count())
 
     def norm(self, rows: int, width: int, eps: float, *, add: bool = False) -> Plan:
@@ -224,7 +222,7 @@ def _expert(weights: Any, count: int, expert: int) -> Any:
 
 @functools.lru_cache(1024)
 def _plan_unpacked(
-    weight: _Strided, rows: int, dtype: np.dtype[Any], scale: float, has_bias: bool, threads: int
+    weight: Strided, rows: int, dtype: np.dtype[Any], scale: float, has_bias: bool, threads: int
 ) -> Plan:
     """A plan of (weight, x, bias, out), for float weights as they lie."""
     stored, (width, columns), strides = weight

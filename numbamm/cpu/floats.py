@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-import ml_dtypes
-import numpy as np
-
+from .._arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from .simd import Pointer, Value, cases, isa, loop, tile, transpose
 
-_DTYPES = [*map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16, np.float64))]
+_DTYPES = FLOAT32, FLOAT16, BFLOAT16, FLOAT64
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _LANES = isa.vector_bytes // 4
 

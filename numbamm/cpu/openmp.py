@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.panels import aligned_bytes
 from . import pool, scheduler
+from .memory import aligned_zeros
 
 
 class OpenMp(threading.local):
@@ -44,8 +44,7 @@ class OpenMp(threading.local):
 
     def _prepare(self, workers: int) -> None:
         scratch = [pool.new_scratch() for _ in range(workers)]
-        words = aligned_bytes(8 * (scheduler.FIRST_WORKER + workers)).view(np.int64)
-        words[:] = 0
+        words = aligned_zeros((scheduler.FIRST_WORKER + workers,), np.int64)
         words[[scheduler.TEAM_START, scheduler.TEAM_END]] = self._calls
         words[scheduler.TEAM_ENTRY] = pool.compiled(scheduler.join)
         words[scheduler.TEAM_WORKERS] = workers

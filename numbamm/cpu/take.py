@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from .._arrays import FLOAT32
 from .._integers import ceildiv
 from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, panel_block_bytes
@@ -16,7 +17,6 @@ from .kernel import Task, kernel
 from .plan import Job, Place, Plan, Workspace, arguments
 from .simd import Bytes, Doubles, Floats, Int64s, Pointer, address_of, tile
 
-_FLOAT32 = np.dtype(np.float32)
 _RUN = 1024
 _address = tile(address_of)
 
@@ -48,7 +48,7 @@ def plan_quantized_take(
     if has_order:
         stored, floats = floats, work.take(4 * rows * columns)
         jobs += plan_permutation(rows, columns, 4, inverse=True).on(stored, order, floats)
-    jobs.append(_taking(floats, None, out, _FLOAT32, rows, columns, dtype, scale, add))
+    jobs.append(_taking(floats, None, out, FLOAT32, rows, columns, dtype, scale, add))
     return Plan(jobs, work.nbytes)
 
 

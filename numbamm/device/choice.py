@@ -1,26 +1,25 @@
-"""Which device a call runs on."""
+"""Which device a call runs on. The GPU's kernels are imported only once one is asked for."""
 
 import functools
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..cpu.device import CpuDevice
-from ..gpu.config import GpuConfig
-from ..gpu.context import Context
-from ..gpu.device import adopt, all_devices, is_device_array
-from ..gpu.operations import GpuDevice
-from ..gpu.pool import MemoryStats
-from ..gpu.quantized import repeats
-from ..gpu.tensor import Tensor
+from ..gpu.config import GpuConfig, MemoryStats
+from ..gpu.tensor import Tensor, adopt, is_device_array
 from .protocol import Device
 
-__all__ = ["GpuConfig", "MemoryStats", "all_devices", "is_device_array"]
+if TYPE_CHECKING:
+    from ..gpu.cuda import CudaDevice
+    from ..gpu.device import GpuDevice
+
+__all__ = ["GpuConfig", "MemoryStats", "is_device_array"]
 
 CPU: Device = CpuDevice()
 # The open `with Gpu` blocks of each thread that has any. The CPU's path only asks if it is empty.
-blocks: dict[int, list[GpuDevice]] = {}
+blocks: dict[int, list["GpuDevice"]] = {}
 _ON_HOST = frozenset({np.ndarray, type(None)})
 
 
@@ -44,16 +43,19 @@ def device_for(call: str, *operands: Any, resident: Any = None) -> Device:
     return device or (_default_gpu(*numbers) if numbers else CPU)
 
 
-def repeated_product(device: Device, *arguments: Any) -> Any:
-    """What `qmatmul` gives, if a GPU has a short way to it, and otherwise None."""
-    return repeats.product(device.context, *arguments) if type(device) is GpuDevice else None
+def all_devices() -> list["CudaDevice"]:
+    from ..gpu import cuda
+
+    return cuda.all_devices()
 
 
-def open_gpu(config: GpuConfig) -> GpuDevice:
-    return GpuDevice(Context(config))
+def open_gpu(config: GpuConfig, *, borrows: bool = False) -> "GpuDevice":
+    from ..gpu.device import GpuDevice
+
+    return GpuDevice(config, borrows=borrows)
 
 
-def open_block(device: GpuDevice) -> None:
+def open_block(device: "GpuDevice") -> None:
     device.__enter__()
     blocks.setdefault(threading.get_ident(), []).append(device)
 
@@ -64,7 +66,7 @@ def close_block() -> None:
     if not blocks[thread]:
         del blocks[thread]
     device.__exit__()
-    device.context.publish()
+    device.publish()
 
 
 def gpu_of(value: Any) -> int | None:
@@ -102,10 +104,10 @@ def on_host(value: Any) -> Any:
 
 def refuse_in_recording(what: str) -> None:
     """For what a replay of `Gpu.record` would skip, or do with stale values."""
-    if any(device.context.is_recording for device in blocks.get(threading.get_ident(), ())):
+    if any(device.is_recording for device in blocks.get(threading.get_ident(), ())):
         raise ValueError(f"a recorded step can't {what}")
 
 
 @functools.cache
 def _default_gpu(number: int) -> Device:
-    return GpuDevice(Context(GpuConfig(device_id=number), borrows=True))
+    return open_gpu(GpuConfig(device_id=number), borrows=True)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .._arrays import FLOAT32, Strided
 from ..formats.matrix import Quantized
 
 # An array in a device's memory. It has NumPy's `shape`, `dtype`, `strides`, `ndim`, `size`,
@@ -20,10 +21,8 @@ Buffer: TypeAlias = Any
 Matrix: TypeAlias = Any
 # Takes a buffer, or None, for each argument. It knows their shapes, and uses only their addresses.
 Plan: TypeAlias = Callable[..., None]
-Strided: TypeAlias = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # dtype, shape, strides
 Activation: TypeAlias = Literal["none", "elu", "gelu", "gelu_tanh", "silu"]
 
-FLOAT32 = np.dtype(np.float32)
 MAX_HEAD_SIZE = 1 << 12
 MAX_CACHE_LENGTH = 1 << 18
 
@@ -155,7 +154,8 @@ class Device(Protocol):
         """(x, indices, bias, out): `out[i]` is `linear` of `x[i // share]` by expert `indices[i]`.
 
         `stack` is what `Device.stack` gives or takes, for `count` experts. `indices` is a buffer
-        of int64 (rows,), and the bias (E, N). No expert but those `used`, if given, is loaded.
+        of int64 (rows,), and the bias (E, N). If `used` lists the experts that they name, in order,
+        they are a NumPy array, and no other expert is loaded.
         """
 
     def dequantize(self, matrix: Quantized, dtype: np.dtype[Any]) -> Plan:

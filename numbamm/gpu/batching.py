@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
+from .._arrays import native
 from .context import Context
 from .tensor import Tensor
 
@@ -44,11 +45,11 @@ class _Pipeline:
 
     def run(self, rows: int) -> None:
         context, starts = self._context, range(self.finished, len(self._x), rows)
-        computing = context.device.current_stream()
+        computing = context.cuda.current_stream()
         copying = context.copy_stream if len(starts) > 1 else None
         buffers = [
             [
-                context.empty((rows, *array.shape[1:]), array.dtype.newbyteorder("="))
+                context.empty((rows, *array.shape[1:]), native(array.dtype))
                 for array in (self._x, self._out)
             ]
             for _ in range(2 if copying else 1)
@@ -59,19 +60,19 @@ class _Pipeline:
         for number, start in enumerate(starts):
             chosen = slice(start, min(start + rows, len(self._x)))
             x, result = (buffer[: chosen.stop - start] for buffer in buffers[number % len(buffers)])
-            with context.device.using(copying):
+            with context.cuda.using(copying):
                 context.write(x, self._x[chosen])
             if copying:
                 context.follow(computing, copying)
             self._step(x, result)
-            waiting.append(_Batch(chosen, result, copying and context.device.mark(computing)))
+            waiting.append(_Batch(chosen, result, copying and context.cuda.mark(computing)))
             if len(waiting) == len(buffers):
                 self._collect(waiting.pop(0), copying)
         for batch in waiting:
             self._collect(batch, copying)
 
     def _collect(self, batch: _Batch, copying: Any) -> None:
-        with self._context.device.using(copying):
+        with self._context.cuda.using(copying):
             if copying:
                 copying.wait_event(batch.done)
             self._context.read(batch.result, self._out[batch.rows])

@@ -3,13 +3,13 @@
 import dataclasses
 import enum
 import math
-import numbers
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from .._checks import check_type, flag, integer_within, real_number
 
 LARGEST_TILE = 128, 128, 64  # of the tensor-core kernels that every supported GPU has room for
+_MOST = (1 << 63) - 1
 
 
 class MemoryStrategy(enum.Enum):
@@ -110,15 +110,13 @@ class TensorCoresConfig:
             raise ValueError(f"{call}: data_type must be FP16 or BF16, got {self.data_type.name}")
         if not self.mixed_precision:
             raise ValueError(f"{call}: mixed_precision must be True; sums are always in float32")
-        if isinstance(self.loss_scale, bool) or not isinstance(self.loss_scale, numbers.Real):
-            raise TypeError(f"{call}: loss_scale must be a number, got {self.loss_scale!r}")
-        if not 0 < self.loss_scale < math.inf:
+        if not 0 < real_number(call, "loss_scale", self.loss_scale) < math.inf:
             raise ValueError(
                 f"{call}: loss_scale must be positive and finite, got {self.loss_scale}"
             )
         if not isinstance(self.tile_size, tuple | list) or len(self.tile_size) != 3:
             raise TypeError(f"{call}: tile_size must be (m, n, k), got {self.tile_size!r}")
-        tile = tuple(_integer(call, "tile_size", side, 1) for side in self.tile_size)
+        tile = tuple(integer_within(call, "tile_size", side, 1) for side in self.tile_size)
         if any(largest % side for largest, side in zip(LARGEST_TILE, tile, strict=True)):
             raise ValueError(f"{call}: tile_size must divide {LARGEST_TILE}, got {tile}")
         object.__setattr__(self, "tile_size", tile)
@@ -171,17 +169,24 @@ class GpuConfig:
 
     def __post_init__(self) -> None:
         _normalise(self)
-        _integer("GpuConfig", "batch_size", self.batch_size, 1)
+        integer_within("GpuConfig", "batch_size", self.batch_size, 1)
         if self.memory_pool_size is not None:
-            size = _integer("GpuConfig", "memory_pool_size", self.memory_pool_size, 1)
+            size = integer_within("GpuConfig", "memory_pool_size", self.memory_pool_size, 1, _MOST)
             object.__setattr__(self, "memory_pool_size", size)
         elif self.memory_strategy is MemoryStrategy.PRE_ALLOCATED:
             raise ValueError("GpuConfig: PRE_ALLOCATED needs a memory_pool_size to reserve")
-        if not isinstance(self.tensor_cores, TensorCoresConfig):
-            got = type(self.tensor_cores).__name__
-            raise TypeError(f"GpuConfig: tensor_cores must be a TensorCoresConfig, got {got}")
+        check_type("GpuConfig", "tensor_cores", self.tensor_cores, TensorCoresConfig)
         if self.use_half_precision and not self.tensor_cores.enabled:
             raise ValueError("GpuConfig: use_half_precision needs tensor_cores.enabled")
+
+
+class MemoryStats(NamedTuple):
+    """The bytes in a `Gpu`'s pool."""
+
+    used: int  #: by arrays that are alive
+    reserved: int  #: taken from the device, whether used or kept for reuse
+    peak: int  #: the most that has been used at once
+    limit: int | None
 
 
 def _normalise(config: Any) -> None:
@@ -190,22 +195,12 @@ def _normalise(config: Any) -> None:
     for entry in dataclasses.fields(config):
         name, kind, value = entry.name, entry.type, getattr(config, entry.name)
         if kind is bool:
-            if not isinstance(value, bool | np.bool_):
-                raise TypeError(f"{call}: {name} must be True or False, got {value!r}")
-            value = bool(value)
+            value = flag(call, name, value)
         elif kind is int:
-            value = _integer(call, name, value, 0)
+            value = integer_within(call, name, value, 0, _MOST)
         elif isinstance(kind, enum.EnumType):
             value = _member(call, name, value, kind)
         object.__setattr__(config, name, value)
-
-
-def _integer(call: str, name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{call}: {name} must be an integer, got {value!r}")
-    if not least <= int(value) < 1 << 63:
-        raise ValueError(f"{call}: {name} must be from {least} to 2**63 - 1, got {value}")
-    return int(value)
 
 
 def _member(call: str, name: str, value: Any, kind: Any) -> Any:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .._arrays import FLOAT32, native
 from .config import GpuConfig, GraphOptimizationLevel, MemoryStrategy
-from .device import Stream, open_device
+from .cuda import Stream, open_device
 from .kernel import Kernel
 from .pool import Pool
 from .tensor import Tensor
@@ -43,23 +44,24 @@ class Context:
 
     def __init__(self, config: GpuConfig, *, borrows: bool = False) -> None:
         """One that `borrows` works on CuPy's current stream, with CuPy's current allocator."""
-        self.config, self.device = config, open_device(config.device_id)
+        self.config, self.cuda = config, open_device(config.device_id)
+        self.id: int | None = self.cuda.id
         self.fuses = config.graph_optimization >= GraphOptimizationLevel.BASIC
         self._thread = _ThreadState()
-        with self.device.selected():
+        with self.cuda.selected():
             has_streams = config.enable_async and not borrows
-            self._stream = self.device.new_stream(isolated=False) if has_streams else None
-            self.copy_stream = self.device.new_stream(isolated=True) if has_streams else None
+            self._stream = self.cuda.new_stream(isolated=False) if has_streams else None
+            self.copy_stream = self.cuda.new_stream(isolated=True) if has_streams else None
             is_pinned = config.memory_strategy is MemoryStrategy.PINNED
-            self._transfers = Staged(self.device) if is_pinned else Direct(self.device)
-            with self.device.using(self._stream):  # a pool's free blocks belong to a stream
-                self.pool = Pool(self.device, config, borrows=borrows)
+            self._transfers = Staged(self.cuda) if is_pinned else Direct(self.cuda)
+            with self.cuda.using(self._stream):  # a pool's free blocks belong to a stream
+                self.pool = Pool(self.cuda, config, borrows=borrows)
         weakref.finalize(self, self.pool.release).atexit = False
 
     def __enter__(self) -> Self:
-        device, thread = self.device, self._thread
-        selected, stream = device.select(), thread.set_aside or self._stream
-        outer = device.current_stream()
+        cuda, thread = self.cuda, self._thread
+        selected, stream = cuda.select(), thread.set_aside or self._stream
+        outer = cuda.current_stream()
         if stream is None or outer is stream:
             thread.outers.append((selected, None, outer))
             return self
@@ -67,7 +69,7 @@ class Context:
             self._hand_over(outer, outer, stream)
             stream.__enter__()
         except BaseException:
-            device.deselect(selected)
+            cuda.deselect(selected)
             raise
         thread.outers.append((selected, stream, outer))
         return self
@@ -83,7 +85,7 @@ class Context:
                 outer.synchronize()
             self.pool.after_call()
         finally:
-            self.device.deselect(selected)
+            self.cuda.deselect(selected)
 
     def _hand_over(self, outer: Stream, leader: Stream, follower: Stream) -> None:
         if outer.ptr and not self._thread.set_aside:  # CUDA orders the default stream by itself
@@ -94,8 +96,8 @@ class Context:
 
         That holds up the whole device, so it is only for work on arrays that the user has.
         """
-        with self.device.selected():
-            if self._stream is not None and not (outer := self.device.current_stream()).ptr:
+        with self.cuda.selected():
+            if self._stream is not None and not (outer := self.cuda.current_stream()).ptr:
                 self.follow(outer, self._stream)
 
     @property
@@ -104,7 +106,7 @@ class Context:
 
     def follow(self, stream: Stream, leader: Stream) -> None:
         """Have a stream's later work wait for all that another now holds."""
-        stream.wait_event(self.device.mark(leader))
+        stream.wait_event(self.cuda.mark(leader))
 
     def free_bytes(self) -> int:
         return self.pool.free_bytes()
@@ -131,25 +133,21 @@ class Context:
         """While recording: let the next plan have the temporaries of the earlier ones."""
         self._thread.scratch, self._thread.taken = self._thread.scratch or [], 0
 
-    def zeros(self, shape: Sequence[int] | int, dtype: DTypeLike) -> Tensor:
+    def zeros(self, shape: Sequence[int] | int, dtype: DTypeLike = FLOAT32) -> Tensor:
         tensor = self.empty(shape, dtype)
-        self.clear(tensor)
+        if tensor.size:
+            self._do(functools.partial(self.cuda.clear, tensor.address, tensor.nbytes), [tensor])
         return tensor
 
-    def clear(self, tensor: Tensor) -> None:
-        assert tensor.is_contiguous
-        if tensor.size:
-            self._do(functools.partial(self.device.clear, tensor.address, tensor.nbytes), [tensor])
-
     def copy_bytes(self, source: Tensor, out: Tensor) -> None:
-        work = functools.partial(self.device.copy, out.address, source.address, out.nbytes)
+        work = functools.partial(self.cuda.copy, out.address, source.address, out.nbytes)
         self._do(work, [source, out])
 
     def tensor(self, array: NDArray[Any] | Tensor) -> Tensor:
         """A tensor as it is, or a contiguous copy of a host array."""
         if isinstance(array, Tensor):
             return array
-        tensor = self.empty(array.shape, array.dtype.newbyteorder("="))
+        tensor = self.empty(array.shape, native(array.dtype))
         self.write(tensor, array)
         return tensor
 
@@ -183,7 +181,7 @@ class Context:
             raise ValueError(
                 f"the arrays are too large for {kernel}: it would need {blocks} blocks"
             )
-        launch, packed = self.device.function(kernel), kernel.pack(arguments)
+        launch, packed = self.cuda.function(kernel), kernel.pack(arguments)
         if self._thread.recording is None:
             launch(blocks, packed)
         else:
@@ -209,7 +207,7 @@ class Context:
                     work.enqueue()
 
             as_graph = self.config.graph_optimization >= GraphOptimizationLevel.EXTENDED
-            at_once = self.device.capture(one_by_one).launch if as_graph and works else one_by_one
+            at_once = self.cuda.capture(one_by_one).launch if as_graph and works else one_by_one
 
         def replay() -> None:
             with self:
@@ -229,9 +227,9 @@ class Context:
     def refusing_others(self, step: Callable[[], object]) -> None:
         """Run a user's step while recording. Anyone else's work is caught on a decoy stream."""
         outer = self._thread.set_aside
-        self._thread.set_aside = self.device.current_stream()
+        self._thread.set_aside = self.cuda.current_stream()
         try:
-            is_clean = self.device.is_empty(self.device.capture(step))
+            is_clean = self.cuda.is_empty(self.cuda.capture(step))
         finally:
             self._thread.set_aside = outer
         if not is_clean:

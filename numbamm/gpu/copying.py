@@ -5,12 +5,11 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._arrays import FLOAT16, FLOAT32, REAL_DTYPES
 from .._integers import ceildiv
 from .context import Context
 from .kernel import Program, kernel
 from .simt import (
-    BFLOAT16,
-    FLOAT16,
     Int32,
     Int64,
     Int64s,
@@ -25,7 +24,6 @@ from .simt import (
 )
 from .tensor import Array, Axis, Tensor, merged_axes, with_axes
 
-DTYPES = frozenset({BFLOAT16, *map(np.dtype, "?bBhHiIqQefd")})  # that kernels take
 ALIGNMENT = 16  # of the widest load
 _THREADS, _EACH = 256, 4
 _AXES, _MOST_ELEMENTS = 3, 1 << 30  # of one launch
@@ -74,7 +72,7 @@ def copy(context: Context, source: Tensor, out: Tensor, *, adds: bool = False) -
 def fill(context: Context, out: Array, array: Any, *, adds: bool = False) -> None:
     """`out[...] = array` or `out += array`, with broadcasting and any cast."""
     if isinstance(out, Tensor):
-        if out.dtype not in DTYPES:
+        if out.dtype not in REAL_DTYPES:
             raise TypeError(f"on the GPU, out must be real, got {out.dtype}")
         source = context.tensor(array if isinstance(array, Tensor) else np.asarray(array))
         return copy(context, source.broadcast_to(out.shape), out, adds=adds)
@@ -94,18 +92,12 @@ def take_rows(
     context.launch(_take_rows(matrix.dtype, out.dtype), indices.size, *arguments)
 
 
-def taken(context: Context, matrix: Tensor, indices: Tensor) -> Tensor:
-    out = context.empty((indices.size, matrix.shape[1]), matrix.dtype)
-    take_rows(context, matrix, out, indices, 1, False)
-    return out
-
-
 def in_memory(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype that kernels load and store: a bool is a byte."""
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype
 
 
-@kernel({(np.dtype(np.float32), FLOAT16, False): "F2F"})
+@kernel({(FLOAT32, FLOAT16, False): "F2F"})
 def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
     """Each thread moves a few elements, numbered in C order over three axes of any strides."""
     source_dtype, out_dtype = in_memory(old), in_memory(new)
@@ -142,7 +134,7 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
     return Program(body, _THREADS)
 
 
-@kernel({(FLOAT16, np.dtype(np.float32)): ""})
+@kernel({(FLOAT16, FLOAT32): ""})
 def _take_rows(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
     """A block copies one row of a matrix of any strides to contiguous `out`."""
     wide = register_dtype(new)

@@ -1,247 +1,210 @@
-"""The only module that calls CuPy, apart from the methods of the streams and pools it hands out."""
+"""`Device` on a GPU. Buffers are tensors, plans launch kernels, and a program is a CUDA graph."""
 
-import contextlib
 import functools
-import importlib
-import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from .._errors import GpuUnavailableError
-from . import compiler
-from .kernel import Kernel
-from .tensor import Tensor
+from .._arrays import FLOAT32, Strided
+from .._integers import ceildiv
+from ..formats.matrix import Quantized
+from . import copying
+from .context import Context
+from .dense import streaming as dense
+from .dense.experts import multiply_experts
+from .quantized import repeats, storage
+from .quantized.product import Epilogue, multiply
+from .quantized.storage import DeviceStorage
+from .quantized.streaming import decode_anywhere, multiply_anywhere, multiply_backward
+from .routing import Routing
+from .selection import axes, feedback, sampling
+from .simt import register_dtype
+from .tensor import Array, Tensor
+from .transformer import attention, rows
+from .transformer.ring import Rings
 
-Stream: TypeAlias = Any
-Function: TypeAlias = Callable[[tuple[int, ...], Any], None]  # takes a grid and packed arguments
-
-_INSTALL = 'pip install "numbamm[cuda13]", or "numbamm[cuda12]" for a CUDA 12 driver'
-_OLDEST = 8, 0
-_MOST_PARAMETERS = 64
-
-
-def import_cupy() -> Any:
-    try:
-        metadata.version("numba-cuda")
-        return importlib.import_module("cupy")
-    except ImportError as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise GpuUnavailableError(
-            f"the GPU needs CuPy and numba-cuda: {_INSTALL} ({cause})"
-        ) from None
-    except OSError as error:  # it makes a folder in the user's home when it is imported
-        raise GpuUnavailableError(f"CuPy can't start ({error}): set CUPY_CACHE_DIR") from None
+Plan: TypeAlias = Callable[..., None]
 
 
-def is_device_array(value: Any) -> bool:
-    """If CuPy isn't loaded, nothing is one of its arrays."""
-    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+def _planned(driver: Callable[..., None]) -> Callable[..., Plan]:
+    """A method whose plan calls `driver(context, *the method's arguments, *the buffers)`."""
+
+    def prepare(self: "GpuDevice", *sizes: Any, **options: Any) -> Plan:
+        return functools.partial(driver, self, *sizes, **options)
+
+    return prepare
 
 
-def adopt(array: Any) -> Tensor:
-    return Tensor(memory := array.data, memory.ptr, array.dtype, array.shape, array.strides)
+class GpuDevice(Context):
+    def empty(self, shape: Any, dtype: DTypeLike, beside: Any = None) -> Any:
+        if isinstance(beside, np.ndarray):
+            return np.empty(shape, dtype)
+        return Context.empty(self, shape, dtype)
 
+    def put(self, array: Any, dtype: DTypeLike) -> Tensor:
+        return self.tensor(self.contiguous(array, dtype))
 
-def all_devices() -> list["Device"]:
-    cupy = import_cupy()
-    try:
-        count = cupy.cuda.runtime.getDeviceCount()
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        raise GpuUnavailableError(
-            f"CUDA finds no GPU ({error}). Install an NVIDIA driver, and the extra that suits it:"
-            f" {_INSTALL}"
-        ) from None
-    return [_device(cupy, number) for number in range(count)]
+    def contiguous(self, array: Any, dtype: DTypeLike) -> Array:
+        if isinstance(array, Tensor):
+            return copying.contiguous(self, array, dtype)
+        with np.errstate(all="ignore"):  # as in the kernels, overflow is a quiet infinity
+            return np.asarray(array, dtype, order="C")
 
+    def read(self, tensor: Tensor, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        return Context.read(self, copying.packed(self, tensor), out)
 
-def open_device(number: int) -> "Device":
-    devices = all_devices()
-    if number >= len(devices):
-        present = "; ".join(map(str, devices)) or "none"
-        raise GpuUnavailableError(f"there is no GPU with device_id {number}. Present: {present}")
-    if not devices[number].is_supported:
-        raise GpuUnavailableError(f"GPU {devices[number]} is too old: numbamm needs 8.0 or later")
-    return devices[number]
+    def fill(self, out: Any, array: Any, *, add: bool = False) -> None:
+        copying.fill(self, out, array, adds=add)
 
+    def deliver(self, array: Any, like: Any) -> Any:
+        if isinstance(like, np.ndarray):
+            return self.read(array) if isinstance(array, Tensor) else array
+        return self.cuda.export(self.tensor(array))
 
-class Device:
-    """One GPU. Most methods need it to be `selected`, and work on CuPy's current stream."""
+    def matrix(self, weight: Any) -> Any:
+        if isinstance(weight, Quantized):
+            return storage.uploaded(self, weight)
+        return self.tensor(weight)
 
-    def __init__(self, cupy: Any, number: int) -> None:
-        self._cupy, self._cuda, self._runtime = cupy, cupy.cuda, cupy.cuda.runtime
-        self._driver = cupy.cuda.driver
-        self.current_stream: Callable[[], Stream] = cupy.cuda.get_current_stream
-        self.array: Callable[..., Any] = cupy.ndarray
-        properties = self._runtime.getDeviceProperties(number)
-        self.id = number
-        self.name: str = properties["name"].decode()
-        self.capability: tuple[int, int] = properties["major"], properties["minor"]
-        self.multiprocessors: int = properties["multiProcessorCount"]
-        self.shared_bytes: int = properties["sharedMemPerBlockOptin"]
-        self._can_prefetch = bool(properties["concurrentManagedAccess"])
-        self.is_supported = self.capability >= _OLDEST
-        self._in_use, self._lock = deque[tuple[Any, object]](), threading.Lock()
-        self.function = functools.cache(self._load)
+    def stack(self, weights: Any, count: int) -> Any:
+        if isinstance(weights, Quantized | Tensor | np.ndarray):
+            return self.matrix(weights)
+        if isinstance(weights[0], Quantized):
+            return self.matrix(storage.joined(weights))
+        stack: Tensor = self.empty((count, *weights[0].shape), weights[0].dtype)
+        for number, matrix in enumerate(weights):
+            self.fill(stack[number], matrix)
+        return stack
 
-    def __str__(self) -> str:
-        return "{}: {} (compute capability {}.{})".format(self.id, self.name, *self.capability)
+    def bias(self, array: Any, dtype: np.dtype[Any] = FLOAT32) -> Tensor:
+        return self.put(array, register_dtype(dtype))
 
-    def select(self) -> int | None:
-        """Make this the thread's device, and give what `deselect` takes.
+    def rings(
+        self, count: int, heads: int, head_size: int, length: int, dtype: np.dtype[Any], tokens: int
+    ) -> Rings:
+        return Rings(self, count, heads, head_size, length, dtype, tokens)
 
-        They swap the driver's contexts: going back by `cudaSetDevice` would make one on GPU 0.
-        """
-        outer: int = self._driver.ctxGetCurrent()
-        if outer == self._primary_context:
-            return None
-        is_other = outer or self._runtime.getDevice() != self.id
-        self._driver.ctxSetCurrent(self._primary_context)
-        return outer if is_other else None
+    def program(self, steps: Sequence[Any]) -> Callable[[], None]:
+        def run() -> None:
+            for plan, buffers in steps:
+                self.recycle_scratch()
+                plan(*buffers)
 
-    def deselect(self, outer: int | None) -> None:
-        if outer is not None:
-            self._driver.ctxSetCurrent(outer)
+        return self.record(run)
 
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
-        outer = self.select()
-        try:
-            yield
-        finally:
-            self.deselect(outer)
+    def matmul(
+        self, a: Strided, b: Strided, out: Strided, dtype: np.dtype[Any], scale: float = 1.0
+    ) -> Plan:
+        return dense.plan_matmul(self, (a, b, out), dtype, scale)
 
-    @functools.cached_property
-    def _primary_context(self) -> int:
-        with ThreadPoolExecutor(1) as thread:  # so that this one keeps its device
-            thread.submit(self._runtime.setDevice, self.id).result()
-            return int(thread.submit(self._driver.ctxGetCurrent).result())
+    def linear(
+        self,
+        matrix: Any,
+        rows: int,
+        dtype: np.dtype[Any] = FLOAT32,
+        *,
+        scale: float = 1.0,
+        exact: bool = False,
+        has_bias: bool = False,
+        add: bool = False,
+        hop: int | None = None,
+    ) -> Plan:
+        def quantized(x: Any, bias: Tensor | None, out: Any) -> None:
+            epilogue, (kept, _, width, depth) = Epilogue(bias, scale, add), matrix
+            if self.fuses and type(x) is type(out) is Tensor and type(kept) is DeviceStorage:
+                return multiply(self, x, matrix, out, epilogue, exact)
+            x, out = x.reshape((rows, depth)), out.reshape((rows, width))
+            multiply_anywhere(self, x, matrix, out, epilogue, exact)
 
-    def free_bytes(self) -> int:
-        return int(self._runtime.memGetInfo()[0])
+        def floats(x: Any, bias: Tensor | None, out: Any) -> None:
+            (width, depth), size = matrix.shape, dtype.itemsize
+            x = x.strided((rows, depth), (hop * size, size)) if hop else x.reshape((rows, depth))
+            out = out.reshape((rows, width))
+            result = self.scratch(out.shape, dtype) if add else out
+            dense.multiply_anywhere(self, x, matrix.T, result, scale, bias, exact)
+            if add:
+                self.fill(out, result, add=True)
 
-    def new_pool(self, *, managed: bool) -> Any:
-        return self._cuda.MemoryPool(self._malloc_managed if managed else None)
+        return quantized if isinstance(matrix, Quantized) else floats
 
-    def _malloc_managed(self, count: int) -> Any:
-        """Its pages are moved here at once, or else the first kernel would fault on each."""
-        pointer = self._cuda.malloc_managed(count)
-        if self._can_prefetch:
-            pointer.mem.prefetch(self.current_stream())
-        return pointer
+    def backward(
+        self, matrix: Quantized, rows: int, dtype: np.dtype[Any], scale: float = 1.0
+    ) -> Plan:
+        def plan(g: Array, out: Array) -> None:
+            g, out = g.reshape((rows, matrix.rows)), out.reshape((rows, matrix.columns))
+            multiply_backward(self, g, matrix, out, scale)
 
-    def malloc(self, count: int) -> Any:
-        """From the allocator that CuPy's user chose."""
-        return self._cuda.alloc(count)
+        return plan
 
-    def default_pool(self) -> Any:
-        return self._cupy.get_default_memory_pool()
+    def experts(
+        self,
+        stack: Any,
+        count: int,
+        rows: int,
+        share: int,
+        dtype: np.dtype[Any] = FLOAT32,
+        *,
+        scale: float = 1.0,
+        exact: bool = False,
+        has_bias: bool = False,
+        used: NDArray[np.intp] | None = None,
+    ) -> Plan:
+        is_quantized = isinstance(stack, Quantized)
+        width, depth = (stack.rows // count, stack.columns) if is_quantized else stack.shape[1:]
+        is_resident = isinstance(stack.storage if is_quantized else stack, DeviceStorage | Tensor)
+        per_expert = ceildiv(rows, count if used is None else len(used))
 
-    def pinned_bytes(self, count: int) -> NDArray[np.uint8]:
-        return np.frombuffer(self._cuda.alloc_pinned_memory(count), np.uint8, count)
+        def plan(x: Any, indices: Any, bias: Tensor | None, out: Any) -> None:
+            weights, experts = stack, count
+            if not (is_resident or used is None or len(used) == count):
+                # Only those in use are uploaded, so they are numbered afresh.
+                weights = storage.some_experts(stack, width, used) if is_quantized else stack[used]
+                indices, experts = np.searchsorted(used, indices), len(used)
+                if bias is not None:
+                    whole, bias = bias, self.empty((experts, width), bias.dtype)
+                    copying.take_rows(self, whole, bias, self.tensor(used), 1, False)
+            routing = Routing(self.tensor(indices), experts, share, per_expert)
+            given, weights = self.tensor(x).reshape((rows // share, depth)), self.matrix(weights)
+            result = out if isinstance(out, Tensor) else self.empty(out.shape, dtype)
+            if is_quantized:
+                epilogue = Epilogue(bias, scale)
+                multiply(self, given, weights.part(0, width), result, epilogue, exact, routing)
+            else:
+                results = result.reshape((rows, width))
+                multiply_experts(self, given, weights, results, routing, scale, bias, exact)
+            if result is not out:
+                self.fill(out, result)
 
-    def export(self, tensor: Tensor) -> Any:
-        pointer = tensor.owner
-        if tensor.address != pointer.ptr and tensor.size:
-            pointer = pointer + (tensor.address - pointer.ptr)
-        return self.array(tensor.shape, tensor.dtype, pointer, tensor.strides)
+        return plan
 
-    def new_stream(self, *, isolated: bool) -> Stream:
-        """Unless it is isolated, CUDA keeps it in order with the default stream."""
-        return self._cuda.Stream(non_blocking=isolated)
+    def dequantize(self, matrix: Quantized, dtype: np.dtype[Any]) -> Plan:
+        return lambda out: decode_anywhere(self, matrix, out.reshape(matrix.shape))
 
-    @contextlib.contextmanager
-    def using(self, stream: Stream | None) -> Iterator[None]:
-        """Make a stream, if there is one, the current one for a while."""
-        if stream is None:
-            yield
-            return
-        outer = self.current_stream()
-        try:
-            with stream:
-                yield
-        finally:
-            outer.use()  # CuPy returns to the last `with`, and forgets a stream chosen by `use`
+    def take(
+        self,
+        table: Any,
+        rows: int,
+        dtype: np.dtype[Any] = FLOAT32,
+        *,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> Plan:
+        take = storage.decode if isinstance(table, Quantized) else copying.take_rows
+        return lambda indices, out: take(self, table, out, indices, scale, add)
 
-    def mark(self, stream: Stream) -> Any:
-        """An event that happens once all that a stream now holds is done."""
-        return stream.record(self._cuda.Event(disable_timing=True))
+    def top_k(self, a: Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
+        return functools.partial(axes.select, self, mode, sort, nan_first)
 
-    def keep_while_in_use(self, buffer: object) -> Any:
-        """Hold a host buffer until the stream's work so far is done. Gives an event for that."""
-        event = self.mark(self.current_stream())
-        with self._lock:
-            while self._in_use and self._in_use[0][0].done:
-                self._in_use.popleft()
-            self._in_use.append((event, buffer))
-        return event
-
-    def copy(self, to: int, source: int, count: int) -> None:
-        """Between any two addresses, of the host or the device."""
-        kind = self._runtime.memcpyDefault
-        self._runtime.memcpyAsync(to, source, count, kind, self.current_stream().ptr)
-
-    def clear(self, address: int, count: int) -> None:
-        self._runtime.memsetAsync(address, 0, count, self.current_stream().ptr)
-
-    def capture(self, work: Callable[[], object]) -> Any:
-        """What `work` puts on the current stream, as a CuPy graph. None of it runs."""
-        with self.using(stream := self.new_stream(isolated=True)):
-            stream.begin_capture()
-            try:
-                work()
-            finally:
-                graph = stream.end_capture()
-        return graph
-
-    def is_empty(self, graph: Any) -> bool:
-        from cuda.bindings import driver  # CuPy has no call for this
-
-        *_, nodes = driver.cuGraphGetNodes(graph.graph)
-        return not nodes
-
-    def seconds(self, work: Callable[[], None]) -> float:
-        """How long the device takes over what `work` launches."""
-        stream = self.current_stream()
-        start = stream.record()
-        work()
-        end = stream.record()
-        end.synchronize()
-        return float(self._cuda.get_elapsed_time(start, end)) / 1000
-
-    def _load(self, kernel: Kernel) -> Function:
-        ptx, module = compiler.to_ptx(kernel, self.capability), self._cuda.Module()
-        module.load(compiler.to_cubin(kernel, self.capability))
-        function, driver = module.get_function(ptx.entry), self._driver
-        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        driver.funcSetAttribute(function.ptr, attribute, ptx.shared_bytes)
-        block, current_stream = (
-            (kernel.program.threads, 1, 1, ptx.shared_bytes),
-            self.current_stream,
-        )
-
-        def launch(grid: tuple[int, ...], arguments: bytes) -> None:
-            """CuPy's own call would convert each argument anew, at several times the cost."""
-            _slots.bytes[: len(arguments)] = arguments
-            driver.launchKernel(function.ptr, *grid, *block, current_stream().ptr, _slots.table, 0)
-
-        return launch
-
-
-class _Slots(threading.local):
-    """Room for a launch's arguments, and the address of a table that points to each."""
-
-    def __init__(self) -> None:
-        values = np.zeros(_MOST_PARAMETERS, np.uint64)
-        self._pointers = values.ctypes.data + 8 * np.arange(_MOST_PARAMETERS, dtype=np.uint64)
-        self.bytes, self.table = values.data.cast("B"), self._pointers.ctypes.data
-
-
-_slots = _Slots()
-_device = functools.cache(Device)
+    repeated_product = repeats.product
+    accumulate = _planned(feedback.accumulate)
+    settle = _planned(feedback.settle)
+    sample = _planned(sampling.sample)
+    route = _planned(sampling.route)
+    norm = _planned(rows.normalise)
+    activate = _planned(rows.activate)
+    gate = _planned(rows.gate)
+    mix = _planned(rows.mix)
+    rotate = _planned(rows.rotate)
+    attention = _planned(attention.attend)

@@ -1,27 +1,18 @@
 """A `Gpu`'s own memory: a CuPy pool, with a cap and a strategy."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
-from .config import GpuConfig, MemoryStrategy
-from .device import Device
+from .config import GpuConfig, MemoryStats, MemoryStrategy
+from .cuda import CudaDevice
 
 _UNIT = 512  # CuPy rounds each block up to this
-
-
-class MemoryStats(NamedTuple):
-    """The bytes in a `Gpu`'s pool."""
-
-    used: int  #: by arrays that are alive
-    reserved: int  #: taken from the device, whether used or kept for reuse
-    peak: int  #: the most that has been used at once
-    limit: int | None
 
 
 class Pool:
     """Each block that it gives out keeps it alive, and it empties CuPy's pool when it dies."""
 
-    def __init__(self, device: Device, config: GpuConfig, *, borrows: bool) -> None:
+    def __init__(self, device: CudaDevice, config: GpuConfig, *, borrows: bool) -> None:
         self._device, self._peak, limit = device, 0, config.memory_pool_size
         self._is_managed = config.memory_strategy is MemoryStrategy.UNIFIED
         reserves = config.memory_strategy is MemoryStrategy.PRE_ALLOCATED
@@ -85,6 +76,6 @@ class Pool:
         )
 
 
-def _empty(device: Device, pool: Any) -> None:
+def _empty(device: CudaDevice, pool: Any) -> None:
     with device.selected():
         pool.free_all_blocks()

@@ -2,16 +2,14 @@
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-
-@functools.lru_cache(1024)
-def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+from .._arrays import contiguous_strides
 
 
 @functools.lru_cache(1024)
@@ -133,6 +131,15 @@ class Tensor:
 
 
 Array: TypeAlias = NDArray[Any] | Tensor  # on either side of the bus
+
+
+def is_device_array(value: Any) -> bool:
+    """If CuPy isn't loaded, nothing is one of its arrays."""
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def adopt(array: Any) -> Tensor:
+    return Tensor(memory := array.data, memory.ptr, array.dtype, array.shape, array.strides)
 
 
 class Axis(NamedTuple):

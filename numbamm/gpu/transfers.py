@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .device import Device
+from .cuda import CudaDevice
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -17,7 +17,7 @@ STAGE_BYTES = 1 << 22
 class Direct:
     """Straight from and to the array's own memory. Small uploads are staged, so as not to wait."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
 
     def upload(self, address: int, data: Bytes) -> None:
@@ -37,7 +37,7 @@ class Direct:
 class _Stage:
     """A page-locked buffer."""
 
-    def __init__(self, device: Device, count: int) -> None:
+    def __init__(self, device: CudaDevice, count: int) -> None:
         self._busy_until: Any = None
         self._device, self.data = device, device.pinned_bytes(count)
 
@@ -53,7 +53,7 @@ class _Stage:
 class Staged:
     """Through two page-locked buffers: the host works on one while the other is on the bus."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._stages = [_Stage(device, STAGE_BYTES) for _ in range(2)]
         self._lock = threading.Lock()
 

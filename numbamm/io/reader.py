@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import FLOAT_DTYPES
 from .._errors import FormatError
-from ..ops.arguments import FLOAT_DTYPES
 from .checkpoint import Tensor
 from .entries import Entry
 from .files import quoted, refusal, release_pages

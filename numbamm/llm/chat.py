@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
+from .._checks import check_type
 from .._errors import FormatError
 from ..io.files import printable, quoted
-from ..ops.arguments import check_type
 from .encoders import BREAK
 from .tokenizer import Tokenizer
 

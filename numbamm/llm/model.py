@@ -10,12 +10,12 @@ from typing import Any, NoReturn, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from .._checks import check_type, flag, integer_within
 from .._errors import FormatError
 from ..device.protocol import MAX_CACHE_LENGTH
 from ..io.loading import locate
 from ..nn import kv_cache
 from ..nn.sampling import LogitsProcessor
-from ..ops.arguments import check_type, flag, integer_within
 from ..ops.gpu import Gpu, device_of
 from .chat import ChatTemplate, Messages
 from .generation import Reply, pieces

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._checks import check_type, flag, integer_within
 from ..nn.decoder import Cache
-from ..ops.arguments import as_indices, check_type, flag, integer_within
+from ..ops.arguments import as_indices
 from .network import CHUNK, Network
 
 

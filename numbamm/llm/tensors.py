@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import FLOAT_DTYPES
 from ..io.checkpoint import Tensor
 from ..io.dialects.settings import Settings
 from ..io.entries import Entry
 from ..io.files import quoted
-from ..ops.arguments import FLOAT_DTYPES
 from .description import Description
 
 EMBEDDING, HEAD, ROPE_DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"

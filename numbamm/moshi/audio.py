@@ -13,10 +13,11 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._checks import integer_within
 from .._errors import FormatError
 from ..io import atomic
 from ..io.files import printable, quoted
-from ..ops.arguments import as_float_array, integer_within
+from ..ops.arguments import as_float_array
 
 STANDARD_INPUT = "-"
 _LEAST_RATE, _MOST_RATE = 100, 10_000_000

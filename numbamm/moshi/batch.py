@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import FLOAT32
+from .._checks import integer_within
 from .._integers import round_up
-from ..device.protocol import FLOAT32, Buffer, Matrix, Step
+from ..device.protocol import Buffer, Matrix, Step
 from ..nn.decoder import Buffers, Cache, Pass
 from ..nn.sampling import LogitsProcessor
-from ..ops.arguments import integer_within
 from .architecture import Architecture
 from .weights import Slice, Weights
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from .._checks import integer, real_number
 from ..nn.kv_cache import cache_dtype, cache_length
-from ..ops.arguments import integer, real_number
 from .architecture import HIBIKI_CONDITIONS
 from .lm import MoshiLm
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from .._checks import check_type
 from ..codegen import cache as compile_cache
 from ..device.protocol import Device
 from ..formats.table import find_layout
@@ -14,7 +15,7 @@ from ..io.files import quoted
 from ..io.reader import TensorReader
 from ..nn.loader import Loader
 from ..nn.programs import Programs
-from ..ops.arguments import as_indices, check_type
+from ..ops.arguments import as_indices
 from ..ops.gpu import Gpu, device_of
 from .batch import Batch
 from .mimi import Mimi

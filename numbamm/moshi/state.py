@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._checks import as_columns, check_type, integer, integer_within
 from .._interrupts import uninterrupted
 from ..nn.decoder import Cache
 from ..nn.sampling import LogitsProcessor
-from ..ops.arguments import as_columns, as_indices, check_type, integer, integer_within
+from ..ops.arguments import as_indices
 from .batch import Kind, Request, Result
 from .config import GenerateConfig
 from .lm import MoshiLm

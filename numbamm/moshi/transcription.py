@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from .._checks import check_type
 from ..nn.sampling import LogitsProcessor
-from ..ops.arguments import check_type
 from .audio import AudioReader
 from .config import GenerateConfig
 from .lm import MoshiLm

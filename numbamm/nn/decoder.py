@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..device.protocol import FLOAT32, Activation, Buffer, Device, Matrix, Step
+from .._arrays import FLOAT32
+from ..device.protocol import Activation, Buffer, Device, Matrix, Step
 from .rotation import Rope
 
 

@@ -6,17 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import FLOAT32, native
+from .._checks import flag, integer_within, number_within
 from ..device.choice import device_for
-from ..device.protocol import FLOAT32, Buffer, Device
-from ..ops.arguments import (
-    Array,
-    flag,
-    float_operand,
-    integer_within,
-    native,
-    number_within,
-    real_operand,
-)
+from ..device.protocol import Buffer, Device
+from ..ops.arguments import Array, float_operand, real_operand
 from .rotation import Rope
 
 _LAST_POSITION = 1 << 53

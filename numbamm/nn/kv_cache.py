@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from .._arrays import BFLOAT16, FLOAT16, FLOAT32
+from .._checks import integer_within, number_within
 from ..device.choice import CPU, device_for, refuse_in_recording
-from ..device.protocol import FLOAT32, MAX_CACHE_LENGTH, MAX_HEAD_SIZE, Device
-from ..ops.arguments import BFLOAT16, integer_within, number_within
+from ..device.protocol import MAX_CACHE_LENGTH, MAX_HEAD_SIZE, Device
+from ..ops.arguments import as_dtype
 from .functional import as_rows, result_like
 
 _CHUNK = 64  # tokens that are stored at once
 _MOST = 1 << 31
 _FLOAT16_MOST = float(np.finfo(np.float16).max)
-_DTYPES = [*map(np.dtype, (np.float16, BFLOAT16, np.int8, np.float32))]
+_DTYPES = FLOAT16, BFLOAT16, np.dtype(np.int8), FLOAT32
 
 
 class KVCache:
@@ -220,13 +222,7 @@ def _attend(device: Device, cache: KVCache, scale: float, *buffers: Any) -> None
 
 
 def cache_dtype(call: str, name: str, dtype: Any) -> np.dtype[Any]:
-    try:
-        chosen: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError):
-        chosen = np.dtype(object)
-    if chosen not in _DTYPES:
-        raise TypeError(f"{call}: {name} must be float16, bfloat16, int8 or float32, got {dtype!r}")
-    return chosen
+    return as_dtype(call, name, dtype, _DTYPES, "float16, bfloat16, int8 or float32")
 
 
 def cache_length(call: str, name: str, length: Any) -> int:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from .._checks import flag
 from ..device.choice import on_host
-from ..ops.arguments import as_indices, flag, float_dtype
+from ..ops.arguments import as_indices, float_dtype
 from ..ops.array import QuantizedArray
 from ..ops.gather import check_routes
 from ..ops.quantize import quantize

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..device.protocol import FLOAT32, Buffer, Device, Matrix
+from .._arrays import FLOAT32
+from ..device.protocol import Buffer, Device, Matrix
 from ..formats.matrix import Arena, Quantized, can_follow
 from ..ops.array import QuantizedArray
 from .decoder import Norm, Projection

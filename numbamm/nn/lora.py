@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+from .._checks import real_number
 from ..device.choice import on_host
-from ..ops.arguments import real_number
 from ..ops.matmul import matmul
 from .linear import Linear, QMatMul
 from .protocols import QuantMethod, SupportsDelta, check_layer

@@ -5,8 +5,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from .._checks import real_number
 from ..device.choice import is_device_array
-from ..ops.arguments import as_array, real_number
+from ..ops.arguments import as_array
 from ..ops.matmul import matmul
 from .linear import QMatMul
 from .protocols import QuantMethod, check_layer

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._checks import integer_within, number_within
 from ..device.choice import CPU
-from ..ops.arguments import as_indices, as_real_array, integer_within, number_within
+from ..ops.arguments import as_indices, as_real_array
 
 _CALL = "LogitsProcessor"
 _MOST_TOKENS = 1 << 30

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .._arrays import native
 from ..device.choice import CPU, device_for, gpu_of, on_host
 from ..ops import gather, qmatmul
-from ..ops.arguments import float_operand, native, operand, real_operand
+from ..ops.arguments import float_operand, operand, real_operand
 from ..ops.array import QuantizedArray, dequantize
 from ..ops.matmul import matmul
 

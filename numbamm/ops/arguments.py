@@ -1,22 +1,18 @@
-"""Checks that the operations share. A message names the call, what it got and what is allowed."""
+"""Checks of arrays and dtypes. A message names the call, what it got and what is allowed."""
 
 import math
-import numbers
-from collections.abc import Iterable
+from collections.abc import Container
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import BFLOAT16, FLOAT_DTYPES, native
 from ..device.choice import as_buffer, is_device_array
 from .dlpack import from_dlpack
 
 Array: TypeAlias = Any  # a NumPy array, or a buffer on a GPU
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT_DTYPES = frozenset(map(np.dtype, (np.float16, BFLOAT16, np.float32, np.float64)))
-GPU_DTYPES = FLOAT_DTYPES | {*map(np.dtype, "?bBhHiIqQ")}
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
@@ -26,7 +22,7 @@ def as_array(call: str, name: str, value: Any) -> NDArray[Any]:
         return value
     if getattr(value, "_is_quantized", False):
         raise TypeError(f"{call}: {name} must be a dense array; dequantize it first")
-    if isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):  # np.ma loads slowly
         raise TypeError(
             f"{call}: {name} is a masked array, whose mask would be lost; fill it first"
         )
@@ -104,78 +100,25 @@ def as_indices(call: str, name: str, value: ArrayLike, count: int) -> NDArray[np
     return indices.astype(np.intp, copy=False)
 
 
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+def as_dtype(
+    call: str,
+    name: str,
+    value: Any,
+    allowed: Container[np.dtype[Any]] | None = None,
+    what: str = "a NumPy dtype",
+) -> np.dtype[Any]:
+    """`what` describes those `allowed`. None is refused, though NumPy takes it for float64."""
+    try:
+        dtype: np.dtype[Any] = np.dtype(value)
+        if value is not None and (allowed is None or dtype in allowed):
+            return dtype
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"{call}: {name} must be {what}, got {value!r}")
 
 
 def float_dtype(call: str, dtype: Any) -> np.dtype[Any]:
-    try:
-        chosen: np.dtype[Any] | None = None if dtype is None else np.dtype(dtype)
-    except TypeError:
-        chosen = None
-    if chosen not in FLOAT_DTYPES:
-        raise TypeError(f"{call}: dtype must be {_FLOAT_NAMES}, got {dtype!r}")
-    return chosen
-
-
-def real_number(call: str, name: str, value: Any) -> float:
-    if type(value) is float:
-        return value
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value[()]
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | BFLOAT16.type):
-        raise TypeError(f"{call}: {name} must be a real number, got {type(value).__name__}")
-    try:
-        return float(value)
-    except OverflowError:
-        raise ValueError(f"{call}: {name} is too large for a float64") from None
-
-
-def integer(call: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{call}: {name} must be an integer, got {type(value).__name__}")
-    return int(value)
-
-
-def integer_within(call: str, name: str, value: Any, least: int, most: float = math.inf) -> int:
-    number = value if type(value) is int else integer(call, name, value)
-    if not least <= number <= most:
-        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{call}: {name} must be {allowed}, got {number}")
-    return number
-
-
-def number_within(call: str, name: str, value: Any, least: float, most: float = math.inf) -> float:
-    """It is finite."""
-    number = real_number(call, name, value)
-    if not least <= number <= most or number == math.inf:
-        allowed = "finite and at least {:g}" if most == math.inf else "from {:g} to {:g}"
-        raise ValueError(f"{call}: {name} must be {allowed.format(least, most)}, got {number}")
-    return number
-
-
-def flag(call: str, name: str, value: Any) -> bool:
-    if type(value) is not bool and type(value) is not np.bool_:
-        raise TypeError(f"{call}: {name} must be True or False, got {type(value).__name__}")
-    return bool(value)
-
-
-def as_columns(call: str, given: dict[str, Any]) -> list[list[Any]]:
-    """Arguments by name, which each have an item for each member of a batch, as lists."""
-    for name, value in given.items():
-        if not isinstance(value, Iterable):
-            raise TypeError(f"{call}: {name} must be a sequence, got {type(value).__name__}")
-    columns = [list(value) for value in given.values()]
-    if len({*map(len, columns)}) > 1:
-        raise ValueError(
-            f"{call}: {', '.join(given)} must be equally long, got {[*map(len, columns)]}"
-        )
-    return columns
-
-
-def check_type(call: str, name: str, value: Any, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{call}: {name} must be a {kind.__name__}, got {type(value).__name__}")
+    return as_dtype(call, "dtype", dtype, FLOAT_DTYPES, _FLOAT_NAMES)
 
 
 def output(call: str, out: Any, shape: tuple[int, ...] | None = None) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from .._checks import check_type, integer
 from ..device.choice import device_for, on_host
 from ..device.protocol import Device
 from ..formats.layout import Layout
@@ -15,7 +16,7 @@ from ..formats.matrix import Quantized
 from ..formats.scaled import Scaled, unscaled
 from ..formats.storage import Storage
 from ..formats.table import find_layout
-from .arguments import as_array, as_real_array, check_type, float_dtype, integer
+from .arguments import as_array, as_real_array, float_dtype
 from .indexing import select_rows
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._checks import check_type, integer
 from ..device.choice import device_for
 from ..formats.layout import Layout
 from ..formats.matrix import Quantized
 from ..formats.panels import PANEL_ROWS, empty_panels
 from ..formats.scaled import Scaled, unscaled
 from ..formats.storage import Storage
-from .arguments import check_type, integer
 from .array import QuantizedArray
 
 _CALL = "concatenate"

@@ -5,18 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import native
+from .._checks import check_type, flag, real_number
 from ..device.choice import device_for, on_host
 from ..device.protocol import Device, Matrix
-from .arguments import (
-    Array,
-    as_indices,
-    check_type,
-    flag,
-    float_operand,
-    native,
-    real_number,
-    real_operand,
-)
+from .arguments import Array, as_indices, float_operand, real_operand
 from .array import QuantizedArray
 from .qmatmul import run_product
 
@@ -119,13 +112,13 @@ def project_experts(
             sums = np.zeros((count, width)) if bias is None else device.read(offsets)
             return device.fill(result, sums[indices] + 0.0 * scale)
         share, used = indices.size * columns // x.size, np.flatnonzero(np.bincount(indices.ravel()))
-        options: dict[str, Any] = {
-            "scale": scale,
-            "exact": exact,
-            "has_bias": bias is not None,
-            "used": used,
-        }
-        plan = device.experts(stack, count, indices.size, share, dtype, **options)
-        plan(x, device.put(indices.ravel(), np.int64), offsets, result)
+        plan = device.experts(
+            *(stack, count, indices.size, share, dtype),
+            scale=scale,
+            exact=exact,
+            has_bias=bias is not None,
+            used=used,
+        )
+        plan(x, indices.ravel(), offsets, result)
 
     return run_product(_CALL, device, multiply, x, bias, (*indices.shape, width), out)

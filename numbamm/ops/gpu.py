@@ -6,11 +6,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._arrays import REAL_DTYPES, native
 from .._errors import GpuUnavailableError
 from ..device import choice
 from ..device.choice import GpuConfig, MemoryStats, all_devices
 from ..device.protocol import Device
-from .arguments import GPU_DTYPES, native, operand
+from .arguments import as_dtype, operand
 from .array import QuantizedArray
 
 
@@ -61,11 +62,10 @@ class Gpu:
         if not isinstance(config, GpuConfig | None):
             raise TypeError(f"Gpu: config must be a GpuConfig, got {type(config).__name__}")
         self._device = choice.open_gpu(config or GpuConfig())
-        self._context = self._device.context
 
     @property
     def config(self) -> GpuConfig:
-        return self._context.config
+        return self._device.config
 
     def __enter__(self) -> Self:
         choice.open_block(self._device)
@@ -86,9 +86,9 @@ class Gpu:
                     raise TypeError("asarray: a QuantizedArray takes no dtype; use dequantize")
                 return a._to(device)
             array = operand("asarray", "a", a)
-            wanted = native(array.dtype if dtype is None else np.dtype(dtype))
+            wanted = native(array.dtype if dtype is None else as_dtype("asarray", "dtype", dtype))
             for kind in array.dtype, wanted:
-                if native(kind) not in GPU_DTYPES:
+                if native(kind) not in REAL_DTYPES:
                     raise TypeError(f"asarray: the GPU takes real numbers and bools, got {kind}")
             if array.dtype == wanted and not isinstance(array, np.ndarray):
                 return a
@@ -106,28 +106,28 @@ class Gpu:
         if not callable(step):
             raise TypeError(f"record: step must be callable, got {type(step).__name__}")
         with self:
-            context = self._context
-            replay = context.record(lambda: context.refusing_others(step))
+            device = self._device
+            replay = device.record(lambda: device.refusing_others(step))
 
         def replay_in_order() -> None:
             replay()
-            context.publish()
+            device.publish()
 
         return replay_in_order
 
     def synchronize(self) -> None:
         """Wait until the device has done all that this `Gpu` was asked to."""
-        with self._context as context:
-            context.device.current_stream().synchronize()
+        with self._device as device:
+            device.cuda.current_stream().synchronize()
 
     def memory_stats(self) -> MemoryStats:
         """The pool's bytes, as a named tuple of `used`, `reserved`, `peak` and `limit`."""
-        with self._context as context:
-            context.pool.after_call()
-            return context.pool.stats()
+        with self._device as device:
+            device.pool.after_call()
+            return device.pool.stats()
 
     def __repr__(self) -> str:
-        return f"<Gpu {self._context.device}>"
+        return f"<Gpu {self._device.cuda}>"
 
 
 def device_of(call: str, gpu: Any) -> Device:

@@ -7,20 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from .._arrays import BFLOAT16, FLOAT_DTYPES, REAL_DTYPES, Strided, contiguous_strides, native
+from .._checks import real_number
 from ..device.choice import CPU, blocks, can_fill, device_for
 from ..device.host import has_dense_kernel, thread_count
-from ..device.protocol import Device, Plan, Strided
-from .arguments import (
-    BFLOAT16,
-    FLOAT_DTYPES,
-    GPU_DTYPES,
-    Array,
-    float_operand,
-    native,
-    operand,
-    output,
-    real_number,
-)
+from ..device.protocol import Device, Plan
+from .arguments import Array, as_dtype, float_operand, operand, output
 from .array import QuantizedArray, Transposed
 from .matmul_rules import batch_shape, check_cast, may_overlap_itself, product_dtype, refuse_scale
 from .qmatmul import qmatmul, run_product
@@ -82,7 +74,7 @@ def matmul(
     np.int32(16790289)
     """
     if dtype is not None:
-        dtype = _as_dtype(dtype)
+        dtype = native(as_dtype("matmul", "dtype", dtype))
     if scale is not None:
         scale = real_number("matmul", "scale", scale)
     device: Device = CPU
@@ -206,7 +198,7 @@ def prepare(
     if scale is not None and result.kind in "biu":
         refuse_scale(result)
     if out is None:
-        out = result, shape, _contiguous_strides(shape, result.itemsize)
+        out = result, shape, contiguous_strides(shape, result.itemsize)
     elif out[1] != shape:
         raise ValueError(f"matmul: out must have shape {shape}, got {out[1]}")
     check_cast("the result", result, out[0])
@@ -216,7 +208,7 @@ def prepare(
     else:
         has_kernel = out[0] == result
         for given in a_dtype, b_dtype, result:
-            if native(given) not in GPU_DTYPES:
+            if native(given) not in REAL_DTYPES:
                 raise TypeError(f"matmul: the GPU multiplies real numbers and bools, got {given}")
     if not has_kernel or 0 in shape or may_overlap_itself(out):
         return Product(shape, result, None)
@@ -242,19 +234,3 @@ def _as_matrices(layout: Strided, *, has_rows: bool, has_columns: bool) -> Strid
     if not has_rows:
         shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
     return dtype, shape, strides
-
-
-def _contiguous_strides(shape: tuple[int, ...], stride: int) -> tuple[int, ...]:
-    strides = []
-    for length in reversed(shape):
-        strides.append(stride)
-        stride *= length
-    return tuple(reversed(strides))
-
-
-def _as_dtype(dtype: Any) -> _DType:
-    try:
-        chosen: _DType = np.dtype(dtype)
-    except (TypeError, ValueError):
-        raise TypeError(f"matmul: dtype must be a NumPy dtype, got {dtype!r}") from None
-    return native(chosen)

@@ -4,8 +4,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from ..device.protocol import Strided
-from .arguments import BFLOAT16, native
+from .._arrays import BFLOAT16, Strided, native
 
 _DType: TypeAlias = np.dtype[Any]
 

@@ -7,19 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..device.choice import CPU, blocks, can_fill, device_for, repeated_product
+from .._arrays import native
+from .._checks import check_type, flag, real_number
+from ..device.choice import CPU, blocks, can_fill, device_for
 from ..device.host import thread_count
 from ..device.protocol import Device, Matrix, Plan
-from .arguments import (
-    Array,
-    check_type,
-    flag,
-    float_operand,
-    native,
-    output,
-    real_number,
-    real_operand,
-)
+from .arguments import Array, float_operand, output, real_operand
 from .array import QuantizedArray
 
 
@@ -72,7 +65,8 @@ def qmatmul(
     check_type("qmatmul", "q", q, QuantizedArray)
     device = device_for("qmatmul", x, out, bias, resident=q)
     if device is not CPU and len(q.shape) == 2:
-        result: NDArray[Any] = repeated_product(device, x, q._matrix, out, bias, scale, exact)
+        gpu: Any = device
+        result: NDArray[Any] = gpu.repeated_product(x, q._matrix, out, bias, scale, exact)
         if result is not None:
             return result
     rows = float_operand("qmatmul", "x", x)

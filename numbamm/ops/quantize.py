@@ -7,13 +7,15 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import native
+from .._checks import integer
 from ..device.host import encode_panels, encoder_for
 from ..formats.families import FAMILIES, WHOLE_SPANS, variant
 from ..formats.layout import Layout
 from ..formats.panels import empty_panels
 from ..formats.storage import Storage
 from ..formats.table import FORMATS, find_layout
-from .arguments import as_float_array, as_real_array, integer, native
+from .arguments import as_float_array, as_real_array
 from .array import QuantizedArray
 from .compensation import checked_covariance, encode_compensated
 from .magnitudes import NVFP4_LIMIT, check_not_erased, with_nvfp4_scale

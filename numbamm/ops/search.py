@@ -6,21 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import native
+from .._checks import check_type, flag, integer_within, real_number
 from .._integers import ceildiv, round_up
 from ..device.choice import CPU, device_for
 from ..device.host import thread_count
 from ..device.protocol import Device
 from ..formats.panels import PANEL_ROWS
-from .arguments import (
-    Array,
-    check_type,
-    flag,
-    float_operand,
-    integer_within,
-    native,
-    real_number,
-    real_operand,
-)
+from .arguments import Array, float_operand, real_operand
 from .array import QuantizedArray
 from .qmatmul import project
 from .top_k import check_mode

@@ -1,7 +1,7 @@
 """The number of threads that kernels use."""
 
+from .._checks import integer_within
 from ..device import host
-from .arguments import integer_within
 
 
 def get_num_threads() -> int:

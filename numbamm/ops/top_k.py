@@ -6,8 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import FLOAT_DTYPES, native
+from .._checks import flag, integer
 from ..device.choice import device_for
-from .arguments import FLOAT_DTYPES, flag, integer, native, operand
+from .arguments import operand
 
 MODES = "largest", "smallest", "magnitude"
 

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
+from .._checks import check_type
 from .._errors import NonFiniteGradientError
 from ..compression.collectives import Bytes, Collectives
 from ..compression.compressor import GradientCompressor
 from ..compression.config import GradientCompressionConfig
-from ..ops.arguments import check_type
 from .tensors import FLOAT_DTYPES, to_array, to_tensor
 from .threads import on_torchs_threads
 

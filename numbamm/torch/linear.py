@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._arrays import native
+from .._checks import check_type, flag
 from .._errors import FormatError
-from ..ops.arguments import as_float_array, check_type, flag, native
+from ..ops.arguments import as_float_array
 from ..ops.array import QuantizedArray
 from ..ops.matmul import matmul
 from ..ops.qmatmul import qmatmul

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import torch
 
+from .._checks import check_type, flag
 from ..compression.config import patterns
 from ..formats.table import find_layout
-from ..ops.arguments import check_type, flag
 from ..ops.array import QuantizedArray
 from ..ops.quantize import quantize
 from .linear import Linear

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..ops.arguments import BFLOAT16
+from .._arrays import BFLOAT16
 
 FLOAT_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numbamm as nmm
+from numbamm._arrays import FLOAT32
 from numbamm.device.choice import CPU
-from numbamm.device.protocol import FLOAT32, Step
+from numbamm.device.protocol import Step
 from numbamm.formats.storage import Storage
 from numbamm.nn.loader import Loader
 from numbamm.nn.rotation import Rope

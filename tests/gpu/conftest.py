@@ -10,8 +10,7 @@ import numbamm as nmm
 from numbamm.device import choice
 from numbamm.gpu import compiler
 from numbamm.gpu.context import Context
-from numbamm.gpu.copying import packed
-from numbamm.gpu.device import adopt
+from numbamm.gpu.tensor import adopt
 
 from . import simulator
 
@@ -53,8 +52,8 @@ def some_gpu():
 
 def fetched(gpu, array):
     """`get` of any strides: CuPy's own copying kernel isn't one that the simulator can load."""
-    with gpu._context as context:
-        return context.read(packed(context, adopt(array)))
+    with gpu._device as context:
+        return context.read(adopt(array))
 
 
 def on_cpu():
@@ -85,7 +84,7 @@ def gpu(make_gpu):
 
 @pytest.fixture
 def context(gpu):
-    return gpu._context
+    return gpu._device
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def test_the_same_bits_as_the_cpu(dtype, shape, options, make_gpu, rng):
 
 
 def test_the_residual_stays_on_the_device(gpu, rng, monkeypatch):
-    ours, context, moved = compressor(0.01), gpu._context, []
+    ours, context, moved = compressor(0.01), gpu._device, []
     gradient = gpu.asarray(rng.standard_normal(2000, np.float32))
     read = context.read
     monkeypatch.setattr(context, "read", lambda tensor: moved.append(tensor.size) or read(tensor))

@@ -11,8 +11,8 @@ import numbamm as nmm
 from numbamm.gpu import transfers
 from numbamm.gpu.batching import map_rows
 from numbamm.gpu.copying import copy
+from numbamm.gpu.cuda import CudaDevice, import_cupy
 from numbamm.gpu.dense import choice, plain_cores
-from numbamm.gpu.device import Device, import_cupy
 
 from .test_dense import assert_product, draw
 
@@ -168,7 +168,7 @@ def test_pre_allocated_memory_is_taken_once(make_gpu, operands):
 
 def test_unified_memory_never_passes_what_is_free(world, make_gpu, monkeypatch):
     monkeypatch.setattr(
-        world, "capacity", world.capacity - make_gpu()._context.free_bytes() + 64 * KIB
+        world, "capacity", world.capacity - make_gpu()._device.free_bytes() + 64 * KIB
     )
     gpu = make_gpu(memory_strategy="unified")
     memory = gpu.asarray(kib(16)).data.mem
@@ -194,7 +194,7 @@ def test_pinned_staging(world, make_gpu, operands, monkeypatch, strategy):
 @pytest.mark.parametrize("strategy", ["on_demand", "pinned"])
 def test_a_host_buffer_outlives_its_copy(world, make_gpu, strategy):
     gpu = make_gpu(memory_strategy=strategy)
-    with gpu._context as context:
+    with gpu._device as context:
         tensor = context.tensor(np.arange(9, dtype=np.uint8))
     del gpu, context
     make_gpu(memory_strategy=strategy).asarray(np.zeros(9, np.uint8))
@@ -204,7 +204,7 @@ def test_a_host_buffer_outlives_its_copy(world, make_gpu, strategy):
 
 def test_pinned_transfers_of_several_stages(make_gpu, rng):
     data = rng.integers(256, size=2 * transfers.STAGE_BYTES + 5, dtype=np.uint8)
-    with make_gpu(memory_strategy="pinned")._context as context:
+    with make_gpu(memory_strategy="pinned")._device as context:
         assert np.array_equal(context.read(context.tensor(data)), data)
 
 
@@ -252,7 +252,7 @@ def copy_in_batches(gpu, x, scratch_rows):
         sizes.append(len(rows))
         copy(context, rows, result)
 
-    with gpu._context as context:
+    with gpu._device as context:
         map_rows(context, step, x, out)
     assert np.array_equal(out, x)
     return sizes
@@ -393,9 +393,9 @@ def test_tiles_are_timed_once_at_maximum(make_gpu, rng, launched, monkeypatch, t
     with make_gpu():
         nmm.matmul(a, b)
     assert "32x64" in launched[-1]
-    seconds = Device.seconds
+    seconds = CudaDevice.seconds
     monkeypatch.setattr(
-        Device, "seconds", lambda *given: seconds(*given) + 99 * ("32x64" in launched[-1])
+        CudaDevice, "seconds", lambda *given: seconds(*given) + 99 * ("32x64" in launched[-1])
     )
     monkeypatch.setenv("NUMBAMM_CACHE_DIR", str(tmp_path))
     for launches in 9, 1:

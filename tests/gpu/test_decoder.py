@@ -79,7 +79,7 @@ def test_a_ring_is_a_sliding_window_however_tokens_are_cut(shape, group, length,
 def test_a_long_window_is_split_among_blocks(dtype, error, launched, monkeypatch, context):
     """The first tokens leave most splits empty, and the last see a ring that has wrapped."""
     monkeypatch.setattr("numbamm.gpu.transformer.attention._LEAST_SPLIT", 8)
-    monkeypatch.setattr(context.device, "multiprocessors", 12)
+    monkeypatch.setattr(context.cuda, "multiprocessors", 12)
     q, k, v = (normal(seed, 36, 1, 256) for seed in range(3))
     result = attention(q, k, v, KVCache(1, 256, 26, dtype))
     assert "merge_splits" in launched[-1]

@@ -59,7 +59,7 @@ def check(gpu, rng, sizes, dtypes, transposes=(False, False), **options):
 )
 def test_halves_on_the_tensor_cores(gpu, rng, launched, monkeypatch, shape, dtype, transposes):
     tile = tensor_cores.SHAPES[shape]
-    if tile.shared_bytes > gpu._context.device.shared_bytes:
+    if tile.shared_bytes > gpu._device.cuda.shared_bytes:
         pytest.skip("this GPU has no room for the tile")
     monkeypatch.setattr(tensor_cores, "SHAPES", [tile])
     check(gpu, rng, (tile.rows + 3, tile.columns + 5, 4 * 64 + 13), [dtype], transposes, scale=0.25)
@@ -117,7 +117,7 @@ def test_a_long_depth_is_shared_among_blocks(gpu, rng, launched, sizes, transpos
 
 
 def test_no_tile_is_offered_that_a_small_chip_cannot_hold(context, monkeypatch):
-    monkeypatch.setattr(context.device, "shared_bytes", 99 << 10)  # sm_86 and sm_89
+    monkeypatch.setattr(context.cuda, "shared_bytes", 99 << 10)  # sm_86 and sm_89
     a = context.empty((512, 512), np.float16)
     types = Types.all_of(a.dtype)._replace(sums=np.dtype(np.float32))
     *_, methods = choice.options(context, types, a, a)

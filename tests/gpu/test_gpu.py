@@ -11,8 +11,9 @@ import pytest
 import numbamm as nmm
 from numbamm.device import choice
 from numbamm.gpu import compiler, copying
+from numbamm.gpu.cuda import import_cupy
 from numbamm.gpu.dense import plain_cores
-from numbamm.gpu.device import import_cupy, is_device_array
+from numbamm.gpu.tensor import is_device_array
 from tests.processes import run_python
 
 from .conftest import has_hardware

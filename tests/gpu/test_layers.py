@@ -7,7 +7,7 @@ import pytest
 
 import numbamm as nmm
 from numbamm.gpu.dense import plain_cores
-from numbamm.gpu.device import is_device_array
+from numbamm.gpu.tensor import is_device_array
 
 from .conftest import on_cpu
 from .test_dense import draw

@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 
 import numbamm as nmm
 from numbamm.gpu.dense import plain_cores, tensor_cores
-from numbamm.gpu.device import is_device_array
+from numbamm.gpu.tensor import is_device_array
 
 from .test_dense import assert_product, draw
 

@@ -290,7 +290,7 @@ def test_the_backward_product(dtype, bound, gpu, rng, monkeypatch):
 
 @pytest.mark.parametrize(("rows", "dtype"), [(5, np.float16), (64, np.float32)])
 def test_a_narrow_product_is_split_along_k(rows, dtype, context, rng, launched, monkeypatch):
-    monkeypatch.setattr(context.device, "multiprocessors", 7)
+    monkeypatch.setattr(context.cuda, "multiprocessors", 7)
     q, weights = random_array(Q4_0, 40, 9000, rng)
     x, bias = rng.standard_normal((rows, 9000)).astype(dtype), rng.standard_normal(40)
     result = nmm.qmatmul(x, q, bias=bias, scale=0.5)

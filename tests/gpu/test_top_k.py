@@ -110,7 +110,7 @@ def test_exact_whatever_the_sample_says(floor, monkeypatch, check):
 
 def test_a_sample_leaves_few_to_search(gpu, rng):
     rows = np.stack([a for a in orders(70_000).values() if a.dtype == np.float32][:6])
-    context, rule = gpu._context, key_rule(rows.dtype, "largest")
+    context, rule = gpu._device, key_rule(rows.dtype, "largest")
     source, _ = driver._shortlisted(context, context.tensor(rows), 700, rule)
     assert all(700 <= count < 2000 for count in context.read(source.listed))
 
@@ -140,7 +140,7 @@ def test_empty_arrays_on_the_device(shape, k, check):
 
 
 def test_complex_numbers_on_the_device_are_refused(context):
-    a = context.device.export(context.zeros(3, np.complex64))
+    a = context.cuda.export(context.zeros(3, np.complex64))
     with pytest.raises(TypeError, match=r"top_k: .* complex64"):
         nmm.top_k(a, 1)
 

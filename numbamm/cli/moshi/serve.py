@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 
+from ..._checks import integer_within
 from ...moshi import LogitsProcessor, MoshiGenState
 from ...moshi.audio import require_extra
-from ...ops.arguments import integer_within
 from .model import add_model, load_codec, load_model
 
 _KEY = "NUMBAMM_SERVER_KEY"

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
+from ..._checks import integer_within
 from ...io.atomic import check_output
 from ...io.files import printable, quoted
 from ...moshi.audio import STANDARD_INPUT
 from ...moshi.transcription import check_transcriber, transcribe_many
 from ...moshi.transcripts import WRITERS, Text
-from ...ops.arguments import integer_within
 from .model import add_model, load_codec, load_model
 
 

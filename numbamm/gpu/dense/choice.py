@@ -7,13 +7,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..._arrays import BFLOAT16, FLOAT16
 from ..._integers import ceildiv
 from .. import compiler
 from ..config import GraphOptimizationLevel
 from ..context import Context
 from ..copying import ALIGNMENT
 from ..kernel import Kernel
-from ..simt import BFLOAT16, FLOAT16, WARP
+from ..simt import WARP
 from ..tensor import Tensor
 from . import plain_cores, tensor_cores, vectors
 from .layouts import aligned, has_aligned_rows, is_along_depth
@@ -74,7 +75,7 @@ def _for_tensor_cores(context: Context, a: Tensor, b: Tensor, *, can_transpose: 
     methods = [
         Method(_with(tensor_cores.multiply, shape, a_along, b_along), *shape[:2], 1, 512)
         for shape in tensor_cores.SHAPES
-        if shape.shared_bytes <= context.device.shared_bytes
+        if shape.shared_bytes <= context.cuda.shared_bytes
         and not (shape.rows % max(rows, 1 if a_along else 64) or shape.columns % columns)
     ]
     return aligned(context, a, a_along), aligned(context, b, b_along), methods
@@ -96,20 +97,19 @@ def best(
     run: Callable[[Method], None],
 ) -> Method:
     """The quickest method: by timing `run` if the config asks for that, or else by a model."""
-    device = context.device
 
     def modelled(method: Method) -> int:
-        waves = ceildiv(method.tiles(out), device.multiprocessors)
+        waves = ceildiv(method.tiles(out), context.cuda.multiprocessors)
         return waves * (method.rows * method.columns + _EDGE_COST * (method.rows + method.columns))
 
     def timed(method: Method) -> float:
         once = functools.partial(run, method)
         once()  # compiles it
-        return min(device.seconds(once) for _ in range(_TIMINGS))
+        return min(context.cuda.seconds(once) for _ in range(_TIMINGS))
 
     if len(methods) > 1 and context.config.graph_optimization >= GraphOptimizationLevel.MAXIMUM:
         sizes = [(n - 1).bit_length() for n in (math.prod(out.shape[:-2]), *out.shape[-2:], depth)]
-        name = f"tile {sizes} {device.name} {[method.kernel(types) for method in methods]}"
+        name = f"tile {sizes} {context.cuda.name} {[method.kernel(types) for method in methods]}"
         if name not in _tuned and not context.is_recording:
             _tuned[name] = compiler.cached(
                 name, lambda: bytes([np.argmin([*map(timed, methods)])])

@@ -6,19 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ..._integers import ceildiv, round_up
 from ..config import TensorDataType
 from ..context import Context
 from ..copying import contiguous, packed
-from ..simt import BFLOAT16, FLOAT16
 from ..tensor import Axis, Tensor, merged_axes, with_axes
 from . import vectors
 from .choice import FEW_ROWS, Method, best, options
 from .narrowing import narrowed
 from .tile import Types
 
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_NARROWABLE = {_FLOAT32, FLOAT16, BFLOAT16}
+_NARROWABLE = {FLOAT32, FLOAT16, BFLOAT16}
 _PART_UNIT = 128  # parts of the depth start at multiples of this, which keeps loads aligned
 _LONGEST = (1 << 31) - (1 << 12)  # kernels count in int32, and look a few stages ahead
 
@@ -68,7 +67,7 @@ def multiply_lines(
 ) -> None:
     """`a @ b.mT`, for stacks of two axes or more."""
     dtypes = {a.dtype, b.dtype}
-    narrows = _FLOAT32 in dtypes and dtypes | {out.dtype} <= _NARROWABLE and a.shape[-1]
+    narrows = FLOAT32 in dtypes and dtypes | {out.dtype} <= _NARROWABLE and a.shape[-1]
     if narrows and context.config.use_half_precision and not exact:
         half = FLOAT16 if context.config.tensor_cores.data_type is TensorDataType.FP16 else BFLOAT16
         for index in np.ndindex(out.shape[: -2 if epilogue.routes is None else 0]):
@@ -107,7 +106,7 @@ def _multiply(context: Context, a: Tensor, b: Tensor, out: Tensor, epilogue: Epi
     a, b, methods = options(context, types, a, b)
 
     def run(method: Method) -> None:
-        room = method.resident * context.device.multiprocessors // method.tiles(out)
+        room = method.resident * context.cuda.multiprocessors // method.tiles(out)
         parts = max(1, min(room, depth // method.least_depth))
         if parts == 1 and (context.fuses or epilogue == Epilogue()):
             return _launch(context, method, types, a, b, out[None], epilogue, depth)
@@ -160,7 +159,7 @@ def _types(a: np.dtype[Any], b: np.dtype[Any], out: Tensor, epilogue: Epilogue) 
 def _sum_dtype(a: np.dtype[Any], b: np.dtype[Any], out: np.dtype[Any]) -> np.dtype[Any]:
     if out.kind in "biu":
         return np.dtype(np.int64 if out.itemsize == 8 else np.int32)
-    return _FLOAT64 if _FLOAT64 in (a, b, out) else _FLOAT32
+    return FLOAT64 if FLOAT64 in (a, b, out) else FLOAT32
 
 
 def _with_unit_step(context: Context, bias: Tensor | None) -> Tensor | None:

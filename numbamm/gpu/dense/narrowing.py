@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._arrays import FLOAT16, FLOAT32
 from ..._integers import ceildiv
 from ..context import Context
 from ..kernel import Program, kernel
 from ..simt import (
-    FLOAT16,
     WARP,
     Floats,
     Int32,
@@ -73,10 +73,7 @@ class _Patch:
             yield row, [*map(Pointer.load_if, places, self.inside)]
 
 
-_FLOAT32 = np.dtype(np.float32)
-
-
-@kernel({(_FLOAT32, True): "SHFL"})
+@kernel({(FLOAT32, True): "SHFL"})
 def _find_peaks(dtype: np.dtype[Any], by_row: bool) -> Program:
     """The bits of each line's largest finite magnitude, which rise as it does."""
 
@@ -108,7 +105,7 @@ def _find_peaks(dtype: np.dtype[Any], by_row: bool) -> Program:
     return Program(body, _WARPS * WARP)
 
 
-@kernel({(_FLOAT32, FLOAT16, False): "F2F"})
+@kernel({(FLOAT32, FLOAT16, False): "F2F"})
 def _narrow(old: np.dtype[Any], new: np.dtype[Any], by_row: bool) -> Program:
     """Scale each line by the power of two that its peak asks for, round it, and note its scale."""
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._arrays import FLOAT32, FLOAT64
 from ..kernel import Program, kernel
 from ..simt import Pointer, Value, Var, barrier, constant, loop, shared, thread_index
 from .tile import Lines, Tile, Types, multiply_add, tiled_program
@@ -72,8 +73,8 @@ class _Operand:
 
 
 _EXAMPLES = {
-    (Types.all_of(np.dtype(np.float32)), SHAPES[0], True, False): "FFMA LDS.128",
-    (Types.all_of(np.dtype(np.float64)), SHAPES[1], True, False): "DFMA LDS.128",
+    (Types.all_of(FLOAT32), SHAPES[0], True, False): "FFMA LDS.128",
+    (Types.all_of(FLOAT64), SHAPES[1], True, False): "DFMA LDS.128",
 }
 
 

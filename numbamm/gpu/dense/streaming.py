@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import native
 from ..batching import map_rows
 from ..context import Context
-from ..copying import DTYPES, contiguous, fill
+from ..copying import contiguous, fill
 from ..tensor import Array, Tensor
 from .driver import is_too_small_to_narrow, multiply
 
@@ -16,9 +17,6 @@ def plan_matmul(
     context: Context, layouts: tuple[Any, ...], dtype: np.dtype[Any], scale: float
 ) -> Callable[[Array, Array, Array], None]:
     """`layouts` has the dtype, shape and strides of `a`, of `b` and of the result."""
-    for given in layouts[0][0], layouts[1][0], dtype:
-        if given.newbyteorder("=") not in DTYPES:
-            raise TypeError(f"matmul: the GPU multiplies real numbers and bools, got {given}")
 
     def plan(*arrays: Array) -> None:
         a, b, out = (
@@ -130,7 +128,7 @@ def _send(context: Context, matrices: Array) -> Tensor:
 
 def _cast(context: Context, operand: Array, dtype: np.dtype[Any]) -> Array:
     """Only a cast that rounds needs a copy: kernels widen by themselves, and integers wrap."""
-    old = operand.dtype.newbyteorder("=")
+    old = native(operand.dtype)
     if dtype.kind in "biu" or old == dtype or old.itemsize < dtype.itemsize:
         return operand
     if isinstance(operand, Tensor):

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._arrays import BFLOAT16, FLOAT16, FLOAT32
 from ..kernel import Program, kernel
 from ..simt import (
-    BFLOAT16,
-    FLOAT16,
     WARP,
     Pointer,
     Value,
@@ -38,7 +37,7 @@ from .tile import Lines, Tile, Types, tiled_program
 _LINE, _CHUNK = 128, 16  # bytes
 _STEPS = 4  # of one instruction's depth, in a stage
 _PANEL = 64  # halves in a line
-_FLOAT32, _INT8, _INT32 = map(np.dtype, (np.float32, np.int8, np.int32))
+_INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
 
 
 class Shape(NamedTuple):
@@ -119,12 +118,12 @@ def _swizzled(line: Value, chunk: Value) -> Value:
     return line * _LINE + (chunk ^ line & 7) * _CHUNK
 
 
-_HALVES = Types(FLOAT16, FLOAT16, _FLOAT32, FLOAT16, FLOAT16)
+_HALVES = Types(FLOAT16, FLOAT16, FLOAT32, FLOAT16, FLOAT16)
 _EXAMPLES = {
     (_HALVES, SHAPES[0], True, True): "HMMA.16816.F32 LDSM LDGSTS",
     (_HALVES, SHAPES[0], True, False): "HMMA.16816.F32 LDSM.16.MT88 LDGSTS",
     (_HALVES, SHAPES[1], False, False): "HMMA.16816.F32 LDSM.16.MT88 LDGSTS",
-    (Types(BFLOAT16, BFLOAT16, _FLOAT32, BFLOAT16, BFLOAT16), SHAPES[3], True, False): "BF16 HMMA",
+    (Types(BFLOAT16, BFLOAT16, FLOAT32, BFLOAT16, BFLOAT16), SHAPES[3], True, False): "BF16 HMMA",
     (Types(_INT8, _INT8, _INT32, _INT32, _INT32), SHAPES[2], True, True): "IMMA LDSM LDGSTS",
 }
 

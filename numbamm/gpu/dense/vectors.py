@@ -3,11 +3,9 @@
 import operator
 from functools import reduce
 
-import numpy as np
-
+from ..._arrays import FLOAT16, FLOAT32
 from ..kernel import Program, kernel
 from ..simt import (
-    FLOAT16,
     WARP,
     Value,
     Var,
@@ -28,8 +26,7 @@ from .tile import Tile, Types, multiply_add, tiled_program
 DOT_COLUMNS, FINISH_COLUMNS = 4, 128
 _DOT_THREADS = 128
 _SWEEP_WARPS, _SWEEP_LOADS = 8, 4
-_FLOAT32 = np.dtype(np.float32)
-_HALVES = Types(FLOAT16, FLOAT16, _FLOAT32, FLOAT16, FLOAT16)
+_HALVES = Types(FLOAT16, FLOAT16, FLOAT32, FLOAT16, FLOAT16)
 
 
 @kernel({(_HALVES, 1, 8): "LDG.E.128 SHFL"})
@@ -103,7 +100,7 @@ def sweeps(types: Types, rows: int, lanes: int) -> Program:
     return tiled_program(compute, types, (rows, columns), _SWEEP_WARPS * WARP, 1)
 
 
-@kernel({(Types(_FLOAT32, _FLOAT32, _FLOAT32, FLOAT16, FLOAT16),): ""})
+@kernel({(Types(FLOAT32, FLOAT32, FLOAT32, FLOAT16, FLOAT16),): ""})
 def add_parts(types: Types) -> Program:
     """The epilogue alone. `a` holds rows of sums, and its depth counts the parts of each."""
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._arrays import FLOAT16, FLOAT32
 from .. import simt
 from ..kernel import Program, kernel
 from ..routing import NOTHING, open_tile
@@ -39,7 +40,7 @@ def read_run(row: Pointer, length: Value, order: Pointer, first: Value) -> Value
     return run.value
 
 
-@kernel({(np.dtype(np.float32), 16): "LDG.E.128 STG.E.128"})
+@kernel({(FLOAT32, 16): "LDG.E.128 STG.E.128"})
 def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
     """Scale each row of some tiles, and lay it out in float16 as the product's warps load it.
 
@@ -80,7 +81,7 @@ def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
     return Program(body, _THREADS)
 
 
-@kernel({(simt.FLOAT16, 8): "LDG.E.128 STG.E.128"})
+@kernel({(FLOAT16, 8): "LDG.E.128 STG.E.128"})
 def pad_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
     """Copy each row of some tiles without loss, in whole blocks, with their runs interleaved."""
     wide = simt.register_dtype(dtype)

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._arrays import FLOAT32
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
@@ -17,7 +18,7 @@ WARPS = 4
 _PITCH = WARP + 1  # rows and columns alike then lie in different banks
 
 
-@kernel({(LAYOUTS["q4_k"], np.dtype(np.float32)): "LDS STG"})
+@kernel({(LAYOUTS["q4_k"], FLOAT32): "LDS STG"})
 def decode_rows(layout: Layout, dtype: np.dtype[Any]) -> Program:
     """Panels to floats. A warp takes one block of 32 rows: a lane reads a row, and writes a column.
 

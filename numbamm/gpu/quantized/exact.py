@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._arrays import FLOAT32, FLOAT64
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
@@ -22,8 +23,8 @@ STEP_BLOCKS = simt.WARP // PANEL_ROWS
 
 @kernel(
     {
-        (LAYOUTS["q4_k"], np.dtype(np.float32), 1): "FFMA LDG.E.128",
-        (LAYOUTS["q4_0"], np.dtype(np.float64), 8): "DFMA LDG.E.128",
+        (LAYOUTS["q4_k"], FLOAT32, 1): "FFMA LDG.E.128",
+        (LAYOUTS["q4_0"], FLOAT64, 8): "DFMA LDG.E.128",
     }
 )
 def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._arrays import FLOAT32
 from ...formats.families import e4m3
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
@@ -37,8 +38,8 @@ _TWO_1024S = 0x64006400  # a byte in the mantissa of this float16 counts in ones
 
 @kernel(
     {
-        (LAYOUTS["q4_k"], np.dtype(np.float32), 16): "HMMA HFMA2 LDG.E.128",
-        (LAYOUTS["q4_0"], np.dtype(np.float32), 64): "HMMA LDG.E.128",
+        (LAYOUTS["q4_k"], FLOAT32, 16): "HMMA HFMA2 LDG.E.128",
+        (LAYOUTS["q4_0"], FLOAT32, 64): "HMMA LDG.E.128",
     }
 )
 def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:

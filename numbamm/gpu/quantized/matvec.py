@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..._arrays import FLOAT32
 from ..._integers import ceildiv
 from ...formats.layout import Layout
 from ...formats.levels import integer_levels
@@ -47,8 +48,8 @@ def fits(layout: Layout, tile_size: int, blocks: int) -> bool:
 
 @kernel(
     {
-        (LAYOUTS["q4_k"], np.dtype(np.float32), 1): "IDP LDG.E.128 LDS.128",
-        (LAYOUTS["q4_0"], np.dtype(np.float32), 4): "IDP LDG.E.128 LDS.128",
+        (LAYOUTS["q4_k"], FLOAT32, 1): "IDP LDG.E.128 LDS.128",
+        (LAYOUTS["q4_0"], FLOAT32, 4): "IDP LDG.E.128 LDS.128",
     }
 )
 def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Program:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import FLOAT32, FLOAT64
 from ..._integers import ceildiv, round_up
 from ...formats.layout import Layout
 from ...formats.matrix import Quantized
@@ -24,7 +25,6 @@ _MOST_TILES = 65535  # on a grid's second axis
 _MOST_SPLITS = 16
 # Costs, in steps of a kernel's loop: of a block's start and finish, and of adding up the splits.
 _FIXED_STEPS, _ADDING_STEPS = 2, 2
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Epilogue(NamedTuple):
@@ -47,7 +47,7 @@ def multiply(
     """`x` and `out` are contiguous, of one dtype, and don't overlap. Further experts follow."""
     storage, slots = matrix.storage, out.size // matrix.rows
     rows = routing.rows_per_expert if routing else slots
-    run, size = _method(storage.layout, storage.row_blocks, rows, is_exact or x.dtype == _FLOAT64)
+    run, size = _method(storage.layout, storage.row_blocks, rows, is_exact or x.dtype == FLOAT64)
     if run is _Job.in_halves and not storage.fits_float16(context):
         run, size = _method(storage.layout, storage.row_blocks, rows, True)
     run(_Job(context, x, matrix, out, epilogue, routing, slots, size))
@@ -118,8 +118,8 @@ class _Job:
                 product = gemm.multiply_many(storage.layout, self._dtype, self._size)
                 context.launch(product, grid, *operands, *self._results, *shares)
                 continue
-            sums = context.scratch((splits, self._slots, self._matrix.rows), _FLOAT32)
-            product = gemm.multiply_many(storage.layout, _FLOAT32, self._size)
+            sums = context.scratch((splits, self._slots, self._matrix.rows), FLOAT32)
+            product = gemm.multiply_many(storage.layout, FLOAT32, self._size)
             context.launch(product, grid, *operands, sums, *Epilogue(), *shares)
             tiles.add_splits(context, sums, *self._results)
 
@@ -160,7 +160,7 @@ class _Job:
             skipped = PANEL_ROWS - 1
         teams = ceildiv(skipped + rows, team_rows)
         steps = ceildiv(storage.row_blocks, step_blocks) * parts_in(storage.layout)
-        multiprocessors = self._context.device.multiprocessors
+        multiprocessors = self._context.cuda.multiprocessors
         grid, shift = divide_depth(teams, steps, count, warps, multiprocessors, may_split)
         return grid, (first_row, rows, storage.row_blocks, shift, first, self._slots)
 

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import BFLOAT16, FLOAT16, FLOAT32
 from ..._integers import round_up
 from ...formats.matrix import Quantized
 from ..context import Context
 from ..copying import ALIGNMENT
-from ..device import Function, adopt, is_device_array
-from ..simt import BFLOAT16, FLOAT16
-from ..tensor import Tensor
+from ..cuda import Function
+from ..tensor import Tensor, adopt, is_device_array
 from .product import Epilogue, multiply
 from .storage import DeviceStorage
 
-_FLOAT32 = np.dtype(np.float32)
-_DTYPES = frozenset({_FLOAT32, FLOAT16, BFLOAT16})
+_DTYPES = frozenset({FLOAT32, FLOAT16, BFLOAT16})
 _SCRATCH_ALIGNMENT = 256
 _MOST_SHAPES = 64  # that are kept for one array
 _MOST_ROWS = 256  # past this, the kernels take far longer than Python does
@@ -55,7 +54,7 @@ def product(
         and context.fuses
         and not context.is_recording
         and (start := _address(x, (*leading, depth), dtype))
-        and (offsets := bias is None or _address(bias, (width,), _FLOAT32))
+        and (offsets := bias is None or _address(bias, (width,), FLOAT32))
         and (out is None or (_address(out, shape, dtype) and not _overlaps(out, x, bias)))
     ):
         return None
@@ -63,7 +62,7 @@ def product(
         result = out
         if out is None:
             memory = context.pool.allocate(rows * width * dtype.itemsize)
-            result = context.device.array(shape, dtype, memory)
+            result = context.cuda.array(shape, dtype, memory)
         key = matrix[1:], rows, dtype, bias is None, scale, exact
         if (repeat := storage.repeats.get(key)) is None:
             if len(storage.repeats) >= _MOST_SHAPES:

@@ -24,7 +24,7 @@ class DeviceStorage:
     """What `Storage` is on the host. `panels` is uint8 of shape (panels, blocks, bytes)."""
 
     def __init__(self, context: Context, like: "Storage | DeviceStorage", panels: Tensor) -> None:
-        self.context, self.panels, self.device_id = context, panels, context.device.id
+        self.context, self.panels, self.device_id = context, panels, context.cuda.id
         self.layout: Layout = like.layout
         self.group_size: int = like.group_size
         self.order: NDArray[np.intp] | None = like.order

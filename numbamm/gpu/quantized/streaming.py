@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import BFLOAT16
 from ..._integers import ceildiv
 from ...formats.matrix import Quantized
 from ...formats.panels import PANEL_ROWS, panel_block_bytes
@@ -12,7 +13,7 @@ from .. import dense
 from ..batching import map_rows
 from ..context import Context
 from ..copying import contiguous, fill
-from ..simt import BFLOAT16, register_dtype
+from ..simt import register_dtype
 from ..tensor import Array, Tensor
 from .product import Epilogue, multiply
 from .storage import DeviceStorage, decode, uploaded

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import FLOAT16
 from ..._integers import ceildiv
 from ...formats.panels import PANEL_ROWS
 from .. import simt
@@ -103,7 +104,7 @@ def add_splits(context: Context, sums: Tensor, out: Tensor, *epilogue: Any) -> N
     context.launch(_add_splits(out.dtype), grid, sums, out, *epilogue, splits, width)
 
 
-@kernel({(simt.FLOAT16,): ""})
+@kernel({(FLOAT16,): ""})
 def _add_splits(dtype: np.dtype[Any]) -> Program:
     """Add up float32 sums of shape (splits, slots, width), always in one order, and finish them."""
 

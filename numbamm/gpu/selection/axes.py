@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import native
 from ..batching import map_rows
 from ..context import Context
 from ..copying import packed
@@ -22,7 +23,7 @@ def select(
     indices: Any,
 ) -> None:
     """Along the last axis. The results are contiguous, and lie where `a` does."""
-    shape, dtype = (-1, a.shape[-1]), a.dtype.newbyteorder("=")
+    shape, dtype = (-1, a.shape[-1]), native(a.dtype)
     rule, results = key_rule(dtype, mode, nan_first), (-1, values.shape[-1])
     if isinstance(a, Tensor):
         rows = packed(context, a).reshape(shape)

@@ -168,7 +168,7 @@ def _compact(
 def _blocks(context: Context, data: Tensor, least: int) -> int:
     """Blocks for each row: enough to fill the device, each with `least` elements or more."""
     rows, length = data.shape
-    filling = ceildiv(_BLOCKS * context.device.multiprocessors, rows)
+    filling = ceildiv(_BLOCKS * context.cuda.multiprocessors, rows)
     return min(max(filling, (length >> 30) + 1), ceildiv(length, least))
 
 

@@ -1,17 +1,14 @@
 """Gradient compression's error feedback, with the same roundings as on the CPU."""
 
-import functools
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
 
+from ..._arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ..._integers import ceildiv
 from ..context import Context
 from ..kernel import Program, kernel
 from ..simt import (
-    BFLOAT16,
-    FLOAT16,
     Int64,
     Int64s,
     Pointer,
@@ -26,26 +23,27 @@ from ..simt import (
 )
 
 _THREADS, _LOADS = 256, 4
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def plan_accumulation(
-    context: Context, size: int, dtype: np.dtype[Any], momentum: float, loss_scale: float
-) -> Callable[..., None]:
-    """`Device.accumulate`."""
-    launch = functools.partial(context.launch, _accumulate(dtype), ceildiv(size, _THREADS * _LOADS))
-    return lambda *buffers: launch(*buffers, momentum, loss_scale, size)
+def accumulate(
+    context: Context,
+    size: int,
+    dtype: np.dtype[Any],
+    momentum: float,
+    loss_scale: float,
+    *buffers: Any,
+) -> None:
+    blocks = ceildiv(size, _THREADS * _LOADS)
+    context.launch(_accumulate(dtype), blocks, *buffers, momentum, loss_scale, size)
 
 
-def plan_settling(context: Context, count: int, dtype: np.dtype[Any]) -> Callable[..., None]:
-    """`Device.settle`."""
-    return lambda *buffers: context.launch(
-        _settle(dtype), ceildiv(count, _THREADS), *buffers, count
-    )
+def settle(context: Context, count: int, dtype: np.dtype[Any], *buffers: Any) -> None:
+    context.launch(_settle(dtype), ceildiv(count, _THREADS), *buffers, count)
 
 
-@kernel({(FLOAT16,): "", (BFLOAT16,): "", (_FLOAT32,): "", (_FLOAT64,): "DADD"})
+@kernel({(FLOAT16,): "", (BFLOAT16,): "", (FLOAT32,): "", (FLOAT64,): "DADD"})
 def _accumulate(dtype: np.dtype[Any]) -> Program:
+    """`Device.accumulate`. Each thread takes a few elements, a block's width apart."""
     total = register_dtype(dtype)
 
     def body(
@@ -82,8 +80,10 @@ def _accumulate(dtype: np.dtype[Any]) -> Program:
     return Program(body, _THREADS)
 
 
-@kernel({(_FLOAT32,): "", (_FLOAT64,): ""})
+@kernel({(FLOAT32,): "", (FLOAT64,): ""})
 def _settle(dtype: np.dtype[Any]) -> Program:
+    """`Device.settle`. Each thread takes one index."""
+
     def body(
         residual: Annotated[Pointer, dtype],
         velocity: Annotated[Pointer, dtype],

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import numpy as np
 
+from ..._arrays import FLOAT32
 from .. import simt
 from ..context import Context
 from ..kernel import Program, kernel
@@ -16,7 +17,6 @@ from .scans import block_scan
 
 _THREADS = 512
 _WHOLE = 2.0**30  # what a row's integer weights add up to, but for rounding
-_FLOAT32 = np.dtype(np.float32)
 
 
 def sample(
@@ -39,7 +39,7 @@ def route(
 
 
 def _keys(nan_first: bool) -> Keys:
-    return Keys(simt.constant(key_rule(_FLOAT32, "largest", nan_first), np.int64), 4)
+    return Keys(simt.constant(key_rule(FLOAT32, "largest", nan_first), np.int64), 4)
 
 
 def _ranked(key: Value, index: Value) -> Value:

@@ -3,8 +3,6 @@
 from ...codegen.control import Var, cases, when
 from ...codegen.values import Value, constant, maximum, minimum, where
 from .arithmetic import (
-    BFLOAT16,
-    FLOAT16,
     LOG2_E,
     by_lane,
     dp4a,
@@ -66,8 +64,6 @@ from .threads import (
 )
 
 __all__ = [
-    "BFLOAT16",
-    "FLOAT16",
     "LOG2_E",
     "WARP",
     "Bytes",

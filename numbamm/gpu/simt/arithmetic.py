@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from ..._arrays import BFLOAT16, FLOAT16
 from ...codegen.values import Operand, Value, from_lanes, intrinsic
 from .assembly import as_value, ptx, ptx_many
 
-FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 LOG2_E = math.log2(math.e)
 HALF_NAMES: dict[np.dtype[Any], str] = {FLOAT16: "f16", BFLOAT16: "bf16"}
 

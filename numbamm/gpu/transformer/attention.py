@@ -48,7 +48,7 @@ def attend(
         parts = ceildiv(size, by_tile.MOST_COLUMNS)
     else:
         kernel, blocks, parts = by_query.attend_query(dtype, padded // RUN), rows * heads, 1
-    to_fill = _RESIDENT * context.device.multiprocessors // (blocks * parts)
+    to_fill = _RESIDENT * context.cuda.multiprocessors // (blocks * parts)
     splits = max(1, min(to_fill, longest // _LEAST_SPLIT, _MOST_SPLITS))
     shares = context.scratch((rows * heads, splits, 2 + size), np.float32) if splits > 1 else None
     context.launch(kernel, (blocks, splits, parts), queries, rings, shares, out, *sizes)

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import FLOAT16
 from .. import simt
 from ..kernel import Program, kernel
-from ..simt import FLOAT16, WARP, Floats, Int32, Int64s, Value
+from ..simt import WARP, Floats, Int32, Int64s, Value
 from ..simt.powers import divide
 from .ring import RUN, Ring
 from .softmax import RunningShare, Share, merged

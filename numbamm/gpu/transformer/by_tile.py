@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import BFLOAT16, FLOAT16
 from .. import simt
 from ..kernel import Program, kernel
-from ..simt import BFLOAT16, FLOAT16, WARP, Floats, Int32, Int64s, Pointer, Value, Var
+from ..simt import WARP, Floats, Int32, Int64s, Pointer, Value, Var
 from ..simt.powers import divide, multiplier_for, peak_of, undo
 from .ring import RUN, Ring
 from .softmax import LOWEST, Share

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import FLOAT16
 from ..._integers import round_up
 from .. import simt
 from ..context import Context
 from ..copying import ALIGNMENT
 from ..kernel import Program, kernel
-from ..simt import FLOAT16, Float32, Floats, Int32, Int64s, Pointer, Value
+from ..simt import Float32, Floats, Int32, Int64s, Pointer, Value
 from ..simt.powers import multiplier_for, peak_of
 
 RUN = 8  # elements of a head that a lane holds

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._arrays import FLOAT32
 from ...device.choice import CPU
-from ...device.protocol import FLOAT32, Step
+from ...device.protocol import Step
 from ...nn.decoder import Buffers, Cache, Pass
 from ..stored import StoredModel
 from ..weights import load_layer

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import FLOAT_DTYPES
 from ...formats.table import FORMATS
 from ...io.entries import Entry
 from ...io.files import quoted
-from ...ops.arguments import FLOAT_DTYPES
 from ...ops.array import QuantizedArray
 from ...ops.quantize import quantize
 from ..tensors import EMBEDDING, HEAD

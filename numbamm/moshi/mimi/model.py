@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ...ops.arguments import as_columns, check_type, integer
+from ..._checks import as_columns, check_type, integer
 from .checkpoint import read_network
 from .network import Codes, Network, Rows
 from .passes import Passes

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from ..._arrays import FLOAT32
 from ...device.choice import CPU
-from ...device.protocol import FLOAT32, Activation, Plan, Step
+from ...device.protocol import Activation, Plan, Step
 from ...nn.decoder import Buffers, Cache, Decoder, Pass, Projection
 
 Rows: TypeAlias = NDArray[np.float32]

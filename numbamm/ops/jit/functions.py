@@ -12,10 +12,10 @@ from numba import njit, types
 from numba.extending import overload
 from numpy.typing import NDArray
 
+from ..._arrays import FLOAT_DTYPES
 from ...device.choice import CPU
 from ...device.host import as_dtype, native_call, thread_count
 from ...device.protocol import Plan
-from ..arguments import FLOAT_DTYPES
 from ..array import dequantize
 from ..matmul import matmul, prepare
 from ..matmul_rules import product_dtype
