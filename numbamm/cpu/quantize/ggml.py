@@ -132,9 +132,14 @@ def _q8_1(draft: Draft) -> None:
 
 
 def _q8_k(draft: Draft) -> None:
-    d, offset = draft.group().fit()
+    """In a block this large, steps differ little in their error, so few are worth trying."""
+    group, best = draft.group(), Best(filled(np.inf), filled(0), filled(0))
+    plain, zero = group.plain()
+    for levels_spared in loop(3):
+        best.offer(*group.refit(plain * (127 / (127 - levels_spared).to(np.float32)), zero))
+    d, _ = best.choice
     draft.strip.field("d").store(d)
-    draft.set_codes(0, d, offset)
+    draft.set_codes(0, d, zero)
     for pair in range(8):
         low, high = (_sum_of_values(draft, 32 * pair + first, 16).to(np.int32) for first in (0, 16))
         draft.strip.field("bsums", pair).store(low & 0xFFFF | high << 16)
