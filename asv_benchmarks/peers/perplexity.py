@@ -25,6 +25,7 @@ from numbamm.llm.calibration.layers import Calibration
 from numbamm.llm.calibration.text import DEFAULT_TOKENS, write_windows
 from numbamm.llm.conversion.plan import Conversion
 from numbamm.llm.conversion.recipe import Recipe
+from numbamm.llm.stored import StoredModel
 
 from .timing import print_table
 
@@ -51,17 +52,20 @@ def _cells(folder: Path, model: Path) -> tuple[float, float]:
     return model.stat().st_size / 1e6, float(found[1])
 
 
-def _conversion(model: str | Path, target: Path, format: str) -> Conversion:
-    return Conversion(model, target, Recipe(format, None, (), {}, to_gguf=True))
+def _conversion(given: str | Path, target: Path, format: str) -> tuple[Conversion, StoredModel]:
+    recipe = Recipe(format, None, (), {}, to_gguf=True)
+    conversion = Conversion(given, target, recipe, calibrate=True)
+    assert conversion.model
+    return conversion, conversion.model
 
 
 def _prepare(folder: Path, model: str) -> None:
-    conversion = _conversion(model, folder / "float16.gguf", "float16")
+    conversion, stored = _conversion(model, folder / "float16.gguf", "float16")
     conversion.write(lambda *_: None)
     text = re.sub(r"\s+", " ", " ".join(topics[name] for name in _TOPICS))
     (folder / "test.txt").write_text(text, "utf-8")
     _score(folder, conversion.target)
-    np.save(folder / "text.npy", write_windows(conversion.model(), DEFAULT_TOKENS, lambda _: None))
+    np.save(folder / "text.npy", write_windows(stored, DEFAULT_TOKENS, lambda _: None))
 
 
 def _rows(folder: Path, model: str, mixtures: Sequence[str]) -> Iterator[list[str]]:
@@ -70,8 +74,8 @@ def _rows(folder: Path, model: str, mixtures: Sequence[str]) -> Iterator[list[st
     source, made, imatrix = (folder / f"{name}.gguf" for name in ("float16", "made", "imatrix"))
     windows = np.load(folder / "text.npy")
     for mixture in mixtures:
-        start, conversion = time.process_time(), _conversion(source, made, mixture)
-        calibration = Calibration(conversion.model(), conversion.steps, windows)
+        start, (conversion, stored) = time.process_time(), _conversion(source, made, mixture)
+        calibration = Calibration(stored, conversion.steps, windows)
         conversion.write(lambda *_: None, calibration.apply)
         print(f"{mixture}: {time.process_time() - start:.0f} s of CPU time", file=sys.stderr)
         write_imatrix(imatrix, calibration.finish(), "self-written", *windows.shape)

@@ -4,32 +4,40 @@ import argparse
 import math
 import os
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from ..io.atomic import check_output
 from ..io.checkpoint import Tensor
-from ..io.files import printable
+from ..io.files import printable, quoted
 from ..io.importance import write_imatrix
 from ..io.saving import is_gguf
 from ..io.text import read_text
 from ..llm.calibration.layers import Calibration
 from ..llm.calibration.text import DEFAULT_TOKENS, windows_of, write_windows
+from ..llm.conversion.mixtures import MIXTURES
 from ..llm.conversion.plan import Conversion
-from ..llm.conversion.recipe import Recipe, writable_formats, writable_mixtures
+from ..llm.conversion.recipe import Recipe, writable_formats
 from ..llm.conversion.step import Step
+from ..llm.stored import StoredModel
 from .report import Report, print_notes
 from .shared import add_model, add_threads, print_table, set_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "IN")
-    parser.add_argument("output", metavar="OUT", help="a .gguf or .safetensors file; may be IN")
+    parser.add_argument(
+        "output", metavar="OUT", type=_path, help="a .gguf or .safetensors file; may be IN"
+    )
     parser.add_argument(
         "--format",
         required=True,
         help="one of llama.cpp's mixtures, for a model in a .gguf file:"
-        f" {', '.join(writable_mixtures())}; or a format for every matrix:"
+        f" {', '.join(MIXTURES)}; or a format for every matrix:"
         f" {', '.join(writable_formats(to_gguf=False))}",
     )
     parser.add_argument("--pure", action="store_true", help="give every matrix --format, unmixed")
@@ -54,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--importance",
         "--imatrix",
         metavar="FILE",
+        type=_path,
         help="an imatrix from llama.cpp, or a .safetensors or .npz file of vectors by tensor name",
     )
     statistics.add_argument(
@@ -61,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=True,
         metavar="TEXT",
+        type=_path,
         help="run the model on a text file, or else on text that it writes, and make up for each"
         " rounding error in the weights that follow",
     )
@@ -71,7 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the most tokens that --calibrate uses (default: {DEFAULT_TOKENS})",
     )
     parser.add_argument(
-        "--save-imatrix", metavar="FILE", help="write what --calibrate saw as llama.cpp's imatrix"
+        "--save-imatrix",
+        metavar="FILE",
+        type=_path,
+        help="write what --calibrate saw as llama.cpp's imatrix",
     )
     parser.add_argument(
         "--bare",
@@ -84,14 +97,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_threads(parser)
 
 
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
 def run(arguments: argparse.Namespace) -> None:
     set_threads(arguments)
-    if arguments.calibrate is None and (arguments.save_imatrix, arguments.calibration_tokens) != (
-        None,
-        None,
-    ):
+    with threadpool_limits(arguments.threads, "blas"):  # calibration's sums are NumPy's
+        _quantize(arguments)
+
+
+def _quantize(arguments: argparse.Namespace) -> None:
+    target, imatrix, tokens = arguments.output, arguments.save_imatrix, arguments.calibration_tokens
+    if not arguments.calibrate and (imatrix or tokens is not None):
         raise ValueError("--calibration-tokens and --save-imatrix need --calibrate")
-    target = Path(os.path.expanduser(arguments.output))
     recipe = Recipe(
         arguments.format,
         arguments.fallback,
@@ -107,21 +126,26 @@ def run(arguments: argparse.Namespace) -> None:
         filename=arguments.filename,
         revision=arguments.revision,
         bare=arguments.bare,
-        importance=arguments.importance and Path(os.path.expanduser(arguments.importance)),
+        importance=arguments.importance,
+        calibrate=bool(arguments.calibrate),
     )
     if arguments.dry_run:
         _print_plan(conversion)
         return
 
-    imatrix = arguments.save_imatrix and Path(os.path.expanduser(arguments.save_imatrix))
-    texts = [Path(arguments.calibrate).expanduser()] if isinstance(arguments.calibrate, str) else []
+    texts = [arguments.calibrate] if isinstance(arguments.calibrate, Path) else []
     check_output(target, texts)
     if imatrix:
-        conversion.check_output(imatrix, *texts)
-    calibration = None if arguments.calibrate is None else _calibration(conversion, arguments)
+        if imatrix.resolve() == target.resolve():
+            raise ValueError(f"{quoted(imatrix)} can't be written twice; choose another name")
+        check_output(imatrix, [*conversion.inputs, *texts])
+    calibration = None
+    if model := conversion.model:
+        windows = _windows(model, DEFAULT_TOKENS if tokens is None else tokens, *texts)
+        calibration = Calibration(model, conversion.steps, windows)
     report = Report()
     weights = sum(math.prod(entry.shape) for entry in conversion.sources.values())
-    with tqdm(total=weights, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
+    with _progress("Quantizing", weights, "weights") as bar:
 
         def observe(name: str, source: Tensor, result: Tensor) -> None:
             report.add(name, conversion.sources[name], source, result)
@@ -137,15 +161,17 @@ def run(arguments: argparse.Namespace) -> None:
     _print_readers(conversion)
 
 
-def _calibration(conversion: Conversion, arguments: argparse.Namespace) -> Calibration:
-    model, given = conversion.model(), arguments.calibration_tokens
-    tokens = DEFAULT_TOKENS if given is None else given
-    if arguments.calibrate is True:
-        with tqdm(desc="Writing", total=tokens, unit=" tokens", leave=False, disable=None) as bar:
-            windows = write_windows(model, tokens, bar.update)
-    else:
-        windows = windows_of(model, read_text(arguments.calibrate), tokens)
-    return Calibration(model, conversion.steps, windows)
+def _windows(model: StoredModel, tokens: int, text: Path | None = None) -> NDArray[np.int64]:
+    if text:
+        return windows_of(model, read_text(text), tokens)
+    with _progress("Sampling text", tokens, "tokens") as bar:
+        return write_windows(model, tokens, bar.update)
+
+
+def _progress(label: str, total: int, unit: str) -> Any:
+    return tqdm(
+        desc=label, total=total, unit=f" {unit}", unit_scale=True, leave=False, disable=None
+    )
 
 
 def _print_plan(conversion: Conversion) -> None:

@@ -15,8 +15,8 @@ from ..nn.decoder import Decoder, Layer, Mlp, Norm, Projection, Router
 from ..nn.loader import Loader, Weight
 from ..nn.rotation import Rope
 from ..ops.array import QuantizedArray
-from .conversion.mixtures import needs_importance
-from .conversion.recipe import KEEP, Recipe, writable_mixtures
+from .conversion.mixtures import MIXTURES, needs_importance
+from .conversion.recipe import KEEP, Recipe
 from .conversion.step import Step
 from .metadata import metadata_of
 from .stored import StoredModel
@@ -35,7 +35,7 @@ def checked_format(quantize: Any) -> str | None:
     if not isinstance(quantize, str | None):
         raise TypeError(f"load: quantize must be a str or None, got {type(quantize).__name__}")
     formats = [name for name, format in FORMATS.items() if format.can_quantize]
-    mixtures = [name for name in writable_mixtures() if not needs_importance(name)]
+    mixtures = [name for name in MIXTURES if not needs_importance(name)]
     allowed = dict.fromkeys([*mixtures, *(name for name in formats if not needs_importance(name))])
     if quantize is not None and quantize.lower() not in allowed:
         raise ValueError(
@@ -61,7 +61,7 @@ def _formats(model: StoredModel, quantize: str) -> dict[str, str]:
         for name, entry in model.tensors.items()
         if len(entry.shape) > 1 and not _is_quantized(entry) and "ffn_gate_inp" not in name
     ]
-    if quantize not in writable_mixtures():
+    if quantize not in MIXTURES:
         return dict.fromkeys(floats, quantize)
     recipe = Recipe(quantize, None, (), {}, to_gguf=True)
     choices = recipe.choose(model.tensors, metadata_of(model.description), has_importance=False)

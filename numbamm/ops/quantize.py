@@ -11,13 +11,13 @@ from .._arrays import native
 from .._checks import integer
 from ..device.host import encode_panels, encoder_for
 from ..formats.families import FAMILIES, WHOLE_SPANS, variant
+from ..formats.feedback import MAX_COLUMNS, plan_feedback
 from ..formats.layout import Layout
-from ..formats.panels import empty_panels
+from ..formats.panels import empty_panels, pack, unpack
 from ..formats.storage import Storage
 from ..formats.table import FORMATS, find_layout
 from .arguments import as_float_array, as_real_array
 from .array import QuantizedArray
-from .compensation import checked_covariance, encode_compensated
 from .magnitudes import NVFP4_LIMIT, check_not_erased, with_nvfp4_scale
 
 # No column counts for less than this share of its group's most important one. A column that the
@@ -71,14 +71,15 @@ def quantize(
     >>> q.bits, q.group_size
     (3, 32)
     """
-    layout = _choose_layout(format, bits, group_size)
+    layout = choose_layout(format, bits, group_size)
     weights = as_float_array("quantize", "w", w)
     if weights.ndim < 2:
         raise ValueError(f"quantize: w must have shape (..., N, K), got {weights.shape}")
     if importance is not None and covariance is not None:
         raise ValueError("quantize: give importance or covariance, not both")
-    covariances = None if covariance is None else checked_covariance(covariance, weights.shape)
-    encode = partial(_encode, layout, _priorities(layout, importance, weights.shape), covariances)
+    importances = _importances(importance, weights.shape)
+    covariances = None if covariance is None else _covariances(covariance, weights.shape)
+    encode = partial(_encode, layout, _priorities(layout, importances), covariances)
     if not weights.size:
         return encode(weights)
     q = with_nvfp4_scale(encode, weights) if layout.name == "nvfp4" else encode(weights)
@@ -105,14 +106,36 @@ def _encode(
     if covariances is None:
         encode = partial(encode_panels, layout, matrix, priorities)
     else:
-        priorities_for = partial(_priorities, layout, shape=matrix.shape)
-        encode = partial(encode_compensated, layout, matrix, covariances, priorities_for)
+        encode = partial(_compensate, layout, matrix, covariances)
     if matrix.size and not encode(panels):
         _refuse(layout, weights)
     return QuantizedArray._over(Storage(layout, panels), weights.shape)
 
 
-def _choose_layout(format: str, bits: int | None, group_size: int | None) -> Layout:
+def _compensate(
+    layout: Layout, matrix: NDArray[Any], covariances: NDArray[Any], panels: NDArray[np.void]
+) -> bool:
+    """As `encode_panels`. Each covariance serves an equal run of the matrix's rows."""
+    if len(covariances) > 1:  # runs may share a panel, so each is encoded apart
+        rows, blocks = len(matrix) // len(covariances), []
+        own = empty_panels(layout, rows, panels.shape[1])
+        for part, h in zip(np.split(matrix, len(covariances)), covariances, strict=True):
+            if not _compensate(layout, part, h[None], own):
+                return False
+            blocks.append(unpack(layout, own, np.arange(rows)))
+        pack(layout, np.concatenate(blocks), panels)
+        return True
+    try:
+        feedback, importance = plan_feedback(layout, covariances[0])
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            "quantize: covariance must be positive semi-definite, as the mean of x.T @ x is"
+        ) from None
+    return encode_panels(layout, matrix, _priorities(layout, importance[None]), panels, feedback)
+
+
+def choose_layout(format: str, bits: int | None = None, group_size: int | None = None) -> Layout:
+    """The layout that `quantize` makes with these arguments, which it checks."""
     usual = find_layout("quantize", format)
     if not usual.encodable:
         made = ", ".join(name for name, other in FORMATS.items() if other.can_quantize)
@@ -133,25 +156,38 @@ def _choose_layout(format: str, bits: int | None, group_size: int | None) -> Lay
     return variant(usual.name, **chosen) if family else usual
 
 
-def _priorities(
-    layout: Layout, importance: ArrayLike | None, shape: tuple[int, ...]
-) -> NDArray[np.float32]:
-    """Importance as the encoder takes it: padded to whole blocks, peaking at 1 in each group."""
-    columns = shape[-1]
-    values = (
-        np.ones(columns)
-        if importance is None
-        else as_real_array("quantize", "importance", importance)
-    )
-    allowed = dict.fromkeys([(columns,), (*shape[:-2], columns)])
+def _statistics(name: str, given: ArrayLike, shape: tuple[int, ...], axes: int) -> NDArray[Any]:
+    """One for all the matrices or one for each, along a first axis. The others have length K."""
+    values, own = as_real_array("quantize", name, given), shape[-1:] * axes
+    allowed = dict.fromkeys([own, shape[:-2] + own])
     if values.shape not in allowed:
         shapes = " or ".join(map(str, allowed))
-        raise ValueError(f"quantize: importance must have shape {shapes}, got {values.shape}")
-    matrices, blocks = math.prod(values.shape[:-1]), layout.blocks_in(columns)
-    padded = np.zeros((matrices, blocks * layout.block_size))
-    padded[:, :columns] = values.reshape(matrices, columns)
-    if not (np.isfinite(padded) & (padded >= 0)).all():
+        raise ValueError(f"quantize: {name} must have shape {shapes}, got {values.shape}")
+    return values.reshape(math.prod(values.shape[:-axes]), *own)
+
+
+def _importances(importance: ArrayLike | None, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    given = np.ones(shape[-1]) if importance is None else importance
+    values = _statistics("importance", given, shape, 1).astype(np.float64)
+    if not (np.isfinite(values) & (values >= 0)).all():
         raise ValueError("quantize: importance must be finite and not negative")
+    return values
+
+
+def _covariances(covariance: ArrayLike, shape: tuple[int, ...]) -> NDArray[Any]:
+    h = _statistics("covariance", covariance, shape, 2)
+    if (columns := shape[-1]) > MAX_COLUMNS:
+        raise ValueError(f"quantize: a covariance has at most {MAX_COLUMNS} columns, got {columns}")
+    if not np.isfinite(h).all():
+        raise ValueError("quantize: covariance must be finite, but it holds NaN or infinity")
+    return h
+
+
+def _priorities(layout: Layout, importances: NDArray[np.float64]) -> NDArray[np.float32]:
+    """Importance as the encoder takes it: padded to whole blocks, peaking at 1 in each group."""
+    matrices, columns = importances.shape
+    padded = np.zeros((matrices, layout.blocks_in(columns) * layout.block_size))
+    padded[:, :columns] = importances
     groups = padded.reshape(-1, layout.scale_span)
     peaks = groups.max(axis=1, keepdims=True)
     with np.errstate(under="ignore"):

@@ -4,16 +4,19 @@ import gguf
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import numbamm as nmm
 from numbamm.cli import main
-from numbamm.io.loading import locate
 from numbamm.llm import LanguageModel
+from numbamm.llm.calibration.layers import Calibration
 from numbamm.llm.calibration.moments import Moments
 from numbamm.llm.calibration.text import windows_of, write_windows
-from numbamm.llm.stored import open_model
+from numbamm.llm.conversion.plan import Conversion
+from numbamm.llm.conversion.recipe import Recipe
+from numbamm.llm.network import Network
 
-from .cases import FIXTURES, TEXTS, rewritten
+from .cases import FIXTURES, TEXTS, rewritten, stored
 
 TEXT = " ".join(TEXTS).replace("\r", "") * 3
 
@@ -60,7 +63,7 @@ def test_the_imatrix_has_each_matrixs_inputs_and_serves_as_importance(tmp_path, 
     assert set(saved) == {f"{name}.{part}" for name in matrices for part in ("in_sum2", "counts")}
     assert reader.fields["imatrix.datasets"].contents() == ["text.txt"]
 
-    windows = windows_of(open_model(*locate(source, None, None)), TEXT, 16384)
+    windows = windows_of(stored(source), TEXT, 16384)
     x = tensors["token_embd.weight"][windows.ravel()].astype(float)
     x *= tensors["blk.0.attn_norm.weight"] / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 1e-6)
     assert_allclose(saved["blk.0.attn_k.weight.in_sum2"], [np.square(x).sum(axis=0)], 1e-4)
@@ -69,7 +72,7 @@ def test_the_imatrix_has_each_matrixs_inputs_and_serves_as_importance(tmp_path, 
 
 
 def test_the_written_text_is_seeded_and_is_the_models_own():
-    model, counts = open_model(*locate(FIXTURES / "llama3", None, None)), []
+    model, counts = stored("llama3"), []
     windows = write_windows(model, 400, counts.append)
     assert windows.shape == (2, 200)
     assert sum(counts) == 400
@@ -77,6 +80,50 @@ def test_the_written_text_is_seeded_and_is_the_models_own():
     predicted = log_probabilities(FIXTURES / "llama3", windows[:, :-1])
     surprise = -np.take_along_axis(predicted, windows[:, 1:].reshape(-1, 1), 1).mean()
     assert_allclose(surprise, -(np.exp(predicted) * predicted).sum(axis=1).mean(), atol=0.2)
+
+
+def test_a_model_with_a_large_cache_writes_fewer_windows_at_once(monkeypatch):
+    model, sizes, run = stored("llama3"), [], Network.run
+
+    def measured(network, caches, *rest):
+        sizes.append(sum(cache.nbytes for cache in caches))
+        return run(network, caches, *rest)
+
+    monkeypatch.setattr(Network, "run", measured)
+    write_windows(model, 400, int)
+    both, sizes[:] = max(sizes), []
+    monkeypatch.setattr("numbamm.llm.calibration.text._CACHE_BYTES", both - 1)
+    assert write_windows(model, 400, int).shape == (2, 200)
+    assert max(sizes) == both / 2
+
+
+def test_only_a_layer_is_held_though_the_file_begins_with_the_head(tmp_path):
+    source, held = FIXTURES / "llama2" / "converted.gguf", []
+    assert next(iter(nmm.load(source))) == "output.weight"
+    recipe = Recipe("q4_0", None, (), {}, to_gguf=True)
+    conversion = Conversion(source, tmp_path / "out.gguf", recipe, calibrate=True)
+    model = conversion.model
+    calibration = Calibration(model, conversion.steps, windows_of(model, TEXT, 64))
+    conversion.write(lambda *_: held.append(len(calibration._ready)), calibration.apply)
+    assert max(held) == 6  # the layer's other matrices
+    assert set(nmm.load(tmp_path / "out.gguf")) == set(nmm.load(source))
+
+
+def test_threads_limits_numpys_too(tmp_path, text, monkeypatch, set_threads):
+    counts, add = set(), Moments.add
+
+    def counting(*arguments):
+        counts.update(
+            each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"
+        )
+        add(*arguments)
+
+    monkeypatch.setattr(Moments, "add", counting)
+    with threadpool_limits(2, "blas"):
+        assert not quantize(
+            FIXTURES / "llama3", tmp_path / "out.gguf", "--calibrate", text, "--threads=1"
+        )
+    assert counts <= {1}
 
 
 def test_a_drift_that_the_inputs_explain_is_taken_into_the_weights(rng):
@@ -94,6 +141,7 @@ def test_a_drift_that_the_inputs_explain_is_taken_into_the_weights(rng):
     [
         ("out.safetensors", ["--calibrate"], "must be a .gguf file of a model"),
         ("out.gguf", ["--calibrate", "--bare"], "must be a .gguf file of a model"),
+        ("out.gguf", ["--calibrate", "--bare", "--dry-run"], "must be a .gguf file of a model"),
         ("out.gguf", ["--calibrate", "absent.txt"], "absent.txt"),
         ("out.gguf", ["--calibrate", "empty.txt"], "at least 32 tokens, got 0"),
         ("out.gguf", ["--calibrate", "--calibration-tokens=-1"], "at least 32 tokens"),

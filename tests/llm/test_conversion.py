@@ -8,7 +8,7 @@ import numbamm as nmm
 from numbamm.cli import main
 from numbamm.io.entries import Entry
 from numbamm.llm.conversion.mixtures import MIXTURES
-from numbamm.llm.conversion.recipe import Recipe, writable_mixtures
+from numbamm.llm.conversion.recipe import Recipe
 
 from .cases import FAMILIES, FIXTURES, altered, stored
 from .shapes import SHAPES, header
@@ -53,7 +53,7 @@ def test_each_mixture_has_llama_quantizes_types(shape):
         recorded = {case.decode(): types.decode().split() for case, types in arrays["rows"]}
     metadata, shapes = header(shape)
     entries = {name: Entry.of(np.empty(size, np.float32)) for name, size in shapes.items()}
-    for mixture in writable_mixtures():
+    for mixture in MIXTURES:
         for has_importance in False, True:
             recipe = Recipe(mixture.upper(), None, (), {}, to_gguf=True)
             choices = recipe.choose(entries, metadata, has_importance)
@@ -77,6 +77,7 @@ def test_a_mixture_from_a_folder_and_from_a_gguf(convert):
 
 def test_pure_and_an_override_of_a_tied_head(convert):
     assert convert("llama3", "--format=q4_0", "--pure")[0]["token_embd.weight"].format == "q4_0"
+    assert convert("llama3", "--format=q4_k_m", "--pure")[0].metadata["general.file_type"] == 15
     ours, _ = convert("llama3", "--format=q4_0", "--override=output.weight=q5_0")
     assert ours["token_embd.weight"].format == "q5_0"
 
@@ -89,6 +90,12 @@ def test_a_dry_run_gives_the_formats_and_the_size(convert):
         written
     )
     assert f"{sum(t.nbytes for t in written.values()):,} bytes" in plan
+
+
+def test_a_dry_run_encodes_nothing_and_names_what_llama_cpp_cannot_run(convert, monkeypatch):
+    monkeypatch.delattr("numbamm.ops.quantize.encode_panels")
+    assert "llama.cpp can't run" in convert("llama3", "--format=q8_1", "--dry-run")[1]
+    assert "llama.cpp can't run" not in convert("llama3", "--format=q8_0", "--dry-run")[1]
 
 
 def test_another_architecture_is_refused_unless_bare(convert, tmp_path):

@@ -35,7 +35,7 @@ class Conversion:
     """`sources` are the tensors as they are to be named and laid out, in the order of writing.
 
     Those that change have `steps`, and the rest are copied. `notes` are remarks for the user, each
-    with the tensors that it is about.
+    with the tensors that it is about. To `calibrate`, they go in the order of their use in `model`.
     """
 
     def __init__(
@@ -48,11 +48,11 @@ class Conversion:
         revision: str | None = None,
         bare: bool = False,
         importance: Path | None = None,
+        calibrate: bool = False,
     ) -> None:
         self.target, self._recipe, self._importance = target, recipe, importance
         self.notes: dict[str, list[str]] = {}
         source, name = locate(where, filename, revision)
-        self._files = source, name
         self.metadata: Mapping[str, Any]
         if is_gguf(target) and not bare and _states_architecture(source, name):
             given = open_model(source, name)
@@ -64,27 +64,26 @@ class Conversion:
         else:
             checkpoint = Checkpoint(read_model(source, name))
             self.sources, self.metadata = entries_of(checkpoint), checkpoint.metadata
+        self.inputs = [source.fetch(name), *source.shards]
         check_output(target, [*source.shards, *([importance] if importance else [])])
         for entry in self.sources.values():
             if not entry.supported:
                 entry()  # raises now, and not after an hour's work
 
+        self.model: StoredModel | None = None
+        if calibrate:
+            if not (is_gguf(target) and is_llama_cpp_model(self.metadata)):
+                raise ValueError(
+                    "--calibrate: OUT must be a .gguf file of a model, not bare tensors"
+                )
+            self.model = gguf_layout(open_model(source, name))
+            # llama.cpp's files begin with the head, which would wait for every layer to be held.
+            self.sources |= {name: self.sources.pop(name) for name in self.model.tensors}
+
+        self._transposed = transposed_weights({name: e.shape for name, e in self.sources.items()})
         self.steps = self._plan()
         if importance is not None:
             self._attach(importance)
-
-    def check_output(self, path: Path, *inputs: Path) -> None:
-        """Refuse a second file to write, if it is the target, the model, or one of `inputs`."""
-        source, name = self._files
-        if path.resolve() == self.target.resolve():
-            raise ValueError(f"{quoted(path)} can't be written twice; choose another name")
-        check_output(path, [*source.shards, source.fetch(name), *inputs])
-
-    def model(self) -> StoredModel:
-        """The model that `sources` are the tensors of, if it is one for llama.cpp that we run."""
-        if not (is_gguf(self.target) and is_llama_cpp_model(self.metadata)):
-            raise ValueError("--calibrate: OUT must be a .gguf file of a model, not bare tensors")
-        return gguf_layout(open_model(*self._files))
 
     def write(
         self,
@@ -93,7 +92,7 @@ class Conversion:
     ) -> None:
         """`apply` makes each tensor that changes. `observe` sees every one, before and after."""
         mixture = self._recipe.mixture if is_llama_cpp_model(self.metadata) else None
-        is_blind = self._importance is None and apply is Step.apply
+        is_blind = self._importance is None and self.model is None
         if mixture and is_blind and needs_importance(mixture):
             raise ValueError(
                 f"--format: {mixture} ruins a model unless it has --importance or --calibrate"
@@ -127,7 +126,6 @@ class Conversion:
 
     def _plan(self) -> dict[str, Step]:
         recipe, steps = self._recipe, {}
-        transposed = transposed_weights({name: e.shape for name, e in self.sources.items()})
         choices = recipe.choose(self.sources, self.metadata, self._importance is not None)
         for name, (format, reason) in choices.items():
             source = self.sources[name]
@@ -138,9 +136,10 @@ class Conversion:
             steps[name] = step = Step(name, source.shape, format, recipe.options(format))
             if source.dtype is None and format in FORMATS:
                 self._note(f"Quantized again, so the error adds to that of {source.format}", name)
-            if name in transposed and step.is_quantized:  # the model's code expects that shape
-                step.is_transposed = True
+            if name in self._transposed and step.is_quantized:  # the model's code expects that
                 self._note("Stored as (K, N) and left that way, so their product is x @ q", name)
+            if format in ("q8_1", "q8_k") and is_llama_cpp_model(self.metadata):
+                self._note(f"llama.cpp can't run the model, as it has no {format} weights", name)
         return steps
 
     def _attach(self, file: Path) -> None:
@@ -152,12 +151,10 @@ class Conversion:
                 f"--importance: {quoted(file)} names no tensor to be quantized{example}"
             )
         for step in quantized:
-            if step.is_transposed:  # a square one would take the vector, along the wrong axis
+            if step.name in self._transposed:  # a square one would take it along the wrong axis
                 self._note("Their importance is by row, so all columns count alike", step.name)
             elif step.name in importance:
-                importance.for_tensor(
-                    step.name, step.shape
-                )  # a bad vector stops us before the work
+                importance.for_tensor(step.name, step.shape)  # a bad one stops us before the work
                 step.importance = importance
             else:
                 self._note("Not in the importance file, so all columns count alike", step.name)

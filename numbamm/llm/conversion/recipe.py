@@ -14,7 +14,7 @@ from ...formats.table import FORMATS
 from ...io.entries import Entry
 from ...io.files import quoted
 from ...ops.array import QuantizedArray
-from ...ops.quantize import quantize
+from ...ops.quantize import choose_layout
 from ..tensors import EMBEDDING, HEAD
 from .mixtures import FALLBACKS, MIXTURES, Traits, mixture_formats
 
@@ -39,7 +39,6 @@ _FILE_TYPES = {
     **{"float32": 0, "float16": 1, "bfloat16": 32, "mxfp4": 38, "nvfp4": 39},
     **{"q3_k": 11, "q4_k": 14, "q5_k": 16},
 }
-_USUAL_FALLBACK = "q8_0"
 _TAKES_SCALE = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_(in|out|alpha|beta)"
     r"|ffn_(gate|up|down)(_exps|_shexp)?|ffn_gate_up_exps))\.weight"
@@ -62,10 +61,6 @@ def writable_formats(to_gguf: bool) -> list[str]:
     return [*formats, *_ALIASES.values(), KEEP]
 
 
-def writable_mixtures() -> list[str]:
-    return [name for name, mixture in MIXTURES.items() if FORMATS[mixture.format].can_quantize]
-
-
 class Recipe:
     """The command's options, checked."""
 
@@ -81,20 +76,18 @@ class Recipe:
     ) -> None:
         self._to_gguf = to_gguf
         self.name = _ALIASES.get(format.lower(), format.lower())  # of a mixture or of a format
-        is_mixture = to_gguf and self.name in writable_mixtures()
+        is_mixture = to_gguf and self.name in MIXTURES
         self.mixture = self.name if is_mixture and not pure else None
-        only_mixture = is_mixture and self.name not in FORMATS
-        self.format = (
-            MIXTURES[self.name].format if only_mixture else self._known("--format", format)
-        )
+        main = MIXTURES[self.name].format if is_mixture and self.name not in FORMATS else format
+        self.format = self._known("--format", main)
         self._fallback = fallback and self._known("--fallback", fallback)
         self._overrides = [self._override(text) for text in overrides]
         self._options = {name: value for name, value in options.items() if value is not None}
         if self._options and self.format not in FORMATS:
             raise ValueError(f"--bits and --group-size are not for {self.format}")
-        if self._options:  # let `quantize` judge them, before any work is done
+        if self._options:
             try:
-                self._example(self.format)
+                choose_layout(self.format, **self._options)
             except ValueError as error:
                 raise ValueError(str(error).removeprefix("quantize: ")) from None
 
@@ -133,7 +126,7 @@ class Recipe:
         """Whether a tensor has this format already, with its bits and any chosen group size."""
         if entry.format != format or format not in FORMATS or FORMATS[format].in_gguf:
             return entry.format == format
-        have, want = entry(), self._example(format)
+        have, want = entry(), choose_layout(format, **self.options(format))
         assert isinstance(have, QuantizedArray)
         group_size = self.options(format).get("group_size", have.group_size)
         return (have.bits, have.group_size) == (want.bits, group_size)
@@ -146,8 +139,8 @@ class Recipe:
         for entry in written.values():
             weights[entry.format] += math.prod(entry.shape)
         main = self.format if self.format in weights or not weights else weights.most_common()[0][0]
-        if self.mixture and is_llama_cpp_model(metadata):
-            main = self.mixture
+        if (self.mixture or self.name != self.format) and is_llama_cpp_model(metadata):
+            main = self.name
         updated = dict(metadata)
         if main in _FILE_TYPES:
             updated["general.file_type"] = np.uint32(_FILE_TYPES[main])
@@ -156,9 +149,6 @@ class Recipe:
         if any(entry.dtype is None for entry in written.values()):
             updated["general.quantization_version"] = np.uint32(_QUANTIZATION_VERSION)
         return updated
-
-    def _example(self, format: str) -> QuantizedArray:
-        return quantize(np.empty((0, 0)), format, **self.options(format))
 
     def _overridden(self, names: Collection[str], is_model: bool) -> dict[str, str]:
         formats: dict[str, str] = {}
@@ -184,7 +174,7 @@ class Recipe:
         columns = entry.shape[-1]
         if self._fits(wanted, columns) or (not self._to_gguf and self.is_done(entry, wanted)):
             return Choice(wanted)
-        usual = [FALLBACKS.get(wanted, wanted), "float16"] if is_mixture else [_USUAL_FALLBACK]
+        usual = [FALLBACKS.get(wanted, wanted), "float16"] if is_mixture else ["q8_0"]
         fallbacks = [self._fallback] if self._fallback else usual
         for fallback in fallbacks:
             if self._fits(fallback, columns):
@@ -230,7 +220,7 @@ class Recipe:
             elif name in MIXTURES:
                 reason = ", as it is a mixture, for --format and a .gguf file"
             if self._to_gguf and option == "--format":
-                allowed += [mixture for mixture in writable_mixtures() if mixture not in allowed]
+                allowed += [mixture for mixture in MIXTURES if mixture not in allowed]
             raise ValueError(
                 f"{option}: can't write {quoted(given)} to {container}{reason}; the formats are"
                 f" {', '.join(allowed)}"

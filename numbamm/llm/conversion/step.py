@@ -1,7 +1,7 @@
 """What becomes of one tensor."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...io.checkpoint import Tensor
 from ...io.files import quoted
 from ...io.importance import Importance
-from ...ops.quantize import quantize
+from ...ops.quantize import choose_layout, quantize
 from .recipe import FLOATS
 
 
@@ -21,15 +21,16 @@ class Step:
     format: str
     options: dict[str, Any]
     importance: Importance | None = None
-    is_transposed: bool = False  # stored as (K, N), so that its blocks run along the outputs
 
     @property
     def is_quantized(self) -> bool:
         return self.format not in FLOATS
 
     def nbytes(self) -> int:
-        row = replace(self, importance=None).apply(np.zeros((1, self.shape[-1]), np.float32))
-        return math.prod(self.shape[:-1]) * row.nbytes
+        if not self.is_quantized:
+            return math.prod(self.shape) * FLOATS[self.format].itemsize
+        layout = choose_layout(self.format, **self.options)
+        return math.prod(self.shape[:-1]) * layout.blocks_in(self.shape[-1]) * layout.block_bytes
 
     def apply(self, weights: NDArray[Any], covariance: NDArray[Any] | None = None) -> Tensor:
         if not self.is_quantized:
