@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 import numbamm as nmm
-from numbamm.io.dialects.settings import Settings
 from numbamm.io.entries import Entry
+from numbamm.io.settings import Settings
 from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm, step_many
 from numbamm.moshi.architecture import MOSHI_7B, Architecture
 from numbamm.moshi.stored import StoredModel

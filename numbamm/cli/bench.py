@@ -16,8 +16,8 @@ from .._arrays import FLOAT_DTYPES
 from ..device.host import isa
 from ..formats.table import FORMATS
 from ..io import load
-from ..io.checkpoint import Checkpoint, Tensor
-from ..io.entries import entries_of
+from ..io.checkpoint import Checkpoint, entries_of
+from ..io.entries import Tensor
 from ..io.files import printable, quoted
 from ..ops.array import QuantizedArray
 from ..ops.qmatmul import qmatmul

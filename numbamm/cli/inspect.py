@@ -4,14 +4,14 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._errors import FormatError
-from ..io.checkpoint import Checkpoint
-from ..io.entries import Entry, entries_of
+from ..io.checkpoint import entries_of
+from ..io.entries import Entry
 from ..io.files import printable
 from ..io.loading import locate, read_model, read_stored
 from ..io.saving import as_plain
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model, entries = _open(arguments)
+    entries, metadata = _open(arguments)
     by_format: dict[str, list[Entry]] = {}
     for entry in entries.values():
         by_format.setdefault(entry.format, []).append(entry)
@@ -43,32 +43,32 @@ def run(arguments: argparse.Namespace) -> None:
         "total": _totals(list(entries.values())),
     }
     if arguments.json:
-        metadata = {key: as_plain(value) for key, value in model.metadata.items()}
-        print(json.dumps(report | {"metadata": metadata}, indent=2))
+        plain = {key: as_plain(value) for key, value in metadata.items()}
+        print(json.dumps(report | {"metadata": plain}, indent=2))
         return
-    for key, value in model.metadata.items():
+    for key, value in metadata.items():
         print(f"{printable(key)} = {printable(_shortened(value))}")
-    if model.metadata:
+    if metadata:
         print()
     _print_tensors(report["tensors"])
     print()
     _print_totals([*report["formats"].items(), ("total", report["total"])])
 
 
-def _open(arguments: argparse.Namespace) -> tuple[Checkpoint, dict[str, Entry]]:
+def _open(arguments: argparse.Namespace) -> tuple[dict[str, Entry], Mapping[str, Any]]:
     """The model as `load` gives it or, if its dialect is refused, as it is stored."""
     source, name = locate(arguments.model, arguments.filename, arguments.revision)
     refusal = None
     if not arguments.stored:
         try:
-            model = Checkpoint(read_model(source, name))
-            return model, entries_of(model)
+            model = read_model(source, name)
+            return entries_of(model), model.metadata
         except FormatError as error:
             refusal = printable(error)
-    model = Checkpoint(read_stored(source, name, source.fetch(name)))  # a damaged file stops here
+    stored = read_stored(source, name)  # a damaged file stops here
     if refusal:
         print(f"Listing the tensors as they are stored, after: {refusal}", file=sys.stderr)
-    return model, entries_of(model)
+    return stored.tensors, stored.metadata
 
 
 def _sizes(entries: Sequence[Entry]) -> dict[str, Any]:

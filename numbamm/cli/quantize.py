@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from ..io.atomic import check_output
-from ..io.checkpoint import Tensor
+from ..io.entries import Tensor
 from ..io.files import printable, quoted
 from ..io.importance import write_imatrix
 from ..io.saving import is_gguf

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..io.checkpoint import Tensor
-from ..io.entries import Entry
+from ..io.entries import Entry, Tensor
 from ..io.files import printable
 from .shared import print_table
 

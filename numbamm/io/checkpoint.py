@@ -1,24 +1,18 @@
 """The mapping that `load` returns."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
-from ..ops.array import QuantizedArray
-
-Tensor = NDArray[Any] | QuantizedArray
+from .._errors import FormatError
+from .entries import Entry, Joined, Tensor
 
 
-class Contents(NamedTuple):
-    """What a container holds: a function that makes each tensor, and the metadata."""
+class _UnlistedError(FormatError, KeyError):
+    """For `<layer>.weight`, where the layer's codes are refused under another name."""
 
-    tensors: dict[str, Callable[[], Tensor]]
-    metadata: dict[str, Any]
-    verbatim: frozenset[str] = frozenset()  # the tensors that are known to be no layer's pieces
+    __str__ = FormatError.__str__
 
 
 class Origin(NamedTuple):
@@ -57,14 +51,17 @@ class Checkpoint(Mapping[str, Tensor]):
     __hash__ = object.__hash__
 
     def __init__(
-        self, contents: Contents, shards: Sequence[Path] = (), *, stored: bool = False
+        self,
+        makers: Mapping[str, Entry | Joined],
+        metadata: dict[str, Any],
+        *,
+        pieces: frozenset[str] = frozenset(),
+        refusals: Mapping[str, str] = MappingProxyType({}),
     ) -> None:
-        self._shards = [path.absolute() for path in shards]  # none for a model of one file
-        self._makers, self._metadata = contents.tensors, contents.metadata
+        self._makers, self._metadata = makers, metadata
+        self._refusals = dict(refusals)  # by the name that the layer would have had
         self._made: dict[str, Tensor] = {}
-        names = frozenset(self._makers)
-        pieces = names - contents.verbatim if stored else frozenset()
-        self._origin = Origin(names, self._metadata, pieces)
+        self._origin = Origin(frozenset(makers), metadata, pieces)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -73,6 +70,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._made:
+            if name not in self._makers and name in self._refusals:
+                raise _UnlistedError(self._refusals[name])
             tensor = self._makers[name]()
             weakref.finalize(tensor, _origins.pop, id(tensor), None)
             _origins[id(tensor)] = self._origin
@@ -90,3 +89,9 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self)} tensors>"
+
+
+def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
+    """A checkpoint's tensors, without its cache."""
+    makers = checkpoint._makers.items()
+    return {name: make.entry() if isinstance(make, Joined) else make for name, make in makers}

@@ -16,6 +16,7 @@ from ..ops.array import QuantizedArray
 from ..ops.stored import put_together
 from .entries import Entry
 from .files import check_shape, printable, quoted, refusal
+from .settings import Settings
 
 KEY = "numbamm.quantized"
 _VERSION = 1
@@ -32,8 +33,11 @@ def describe(records: Mapping[str, Any]) -> str:
 
 def join_parts(path: Path, stored: dict[str, Entry], text: str) -> dict[str, Entry]:
     """The tensors of a file, with each quantized array in the place of its parts."""
+    records = Settings.versioned(path, KEY, text, _VERSION).get("tensors")
+    if not isinstance(records, dict):
+        raise refusal(path, f"{KEY} needs 'tensors', an object")
     owners, joined = {}, {}
-    for name, record in _records(path, text).items():
+    for name, record in records.items():
         if not _is_record(record):
             raise refusal(path, f"{KEY}: {quoted(name)} needs a format, a shape and parts")
         if name in stored:
@@ -55,20 +59,6 @@ def join_parts(path: Path, stored: dict[str, Entry], text: str) -> dict[str, Ent
         )
     names = dict.fromkeys(owners.get(key, key) for key in stored)
     return {name: joined.get(name) or stored[name] for name in names}
-
-
-def _records(path: Path, text: str) -> dict[str, Any]:
-    try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise refusal(path, f"{KEY} is not valid JSON: {printable(error)}") from None
-    version = whole.get("version") if isinstance(whole, dict) else None
-    if type(version) is not int or version != _VERSION:
-        raise refusal(path, f"{KEY} has version {printable(version)}; version {_VERSION} is read")
-    records = whole.get("tensors")
-    if not isinstance(records, dict):
-        raise refusal(path, f"{KEY} needs 'tensors', an object")
-    return records
 
 
 def _is_record(record: Any) -> bool:

@@ -1,15 +1,20 @@
 """Tensors that are described now and made later, so that a model can be listed or streamed."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from .._arrays import native
+from ..formats.mapped import release_pages
 from ..formats.scaled import Scaled
 from ..ops.array import QuantizedArray
-from .checkpoint import Checkpoint, Tensor
-from .files import release_pages
+
+Tensor = NDArray[Any] | QuantizedArray
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,19 @@ class Entry:
         return self.make()
 
     @classmethod
+    def dense(
+        cls, make: Callable[[], Tensor], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> "Entry":
+        return cls(make, dtype.name, shape, math.prod(shape) * dtype.itemsize, dtype)
+
+    @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
-        if isinstance(tensor, QuantizedArray):
-            is_fp8_by_rows = tensor.format == "fp8" and tensor.group_size >= tensor.shape[-1] > 0
-            has_scale = is_fp8_by_rows or isinstance(tensor._storage.layout, Scaled)
-            sizes = tensor.shape, tensor.nbytes
-            return cls(
-                lambda: tensor, tensor.format, *sizes, has_scale=has_scale and tensor.size > 0
-            )
-        dtype = tensor.dtype if tensor.dtype.isnative else tensor.dtype.newbyteorder("=")
-        return cls(lambda: tensor, dtype.name, tensor.shape, tensor.nbytes, dtype)
+        if not isinstance(tensor, QuantizedArray):
+            return cls.dense(lambda: tensor, tensor.shape, native(tensor.dtype))
+        is_fp8_by_rows = tensor.format == "fp8" and tensor.group_size >= tensor.shape[-1]
+        is_scaled = is_fp8_by_rows or isinstance(tensor._storage.layout, Scaled)
+        has_scale = is_scaled and tensor.size > 0
+        return cls(lambda: tensor, tensor.format, tensor.shape, tensor.nbytes, has_scale=has_scale)
 
 
 @dataclass(frozen=True)
@@ -45,24 +53,23 @@ class Joined:
     """A tensor that is stored in pieces, as a maker's layer is. No one header describes it."""
 
     make: Callable[[], Tensor]
-    pieces: Sequence[Callable[[], Tensor]]
+    pieces: Sequence[Entry]
 
     def __call__(self) -> Tensor:
         return self.make()
 
     def entry(self) -> Entry:
         """Make the tensor, to see what it is."""
-        nbytes = sum(entry_of(piece).nbytes or 0 for piece in self.pieces)
+        nbytes = sum(piece.nbytes or 0 for piece in self.pieces)
         entry = replace(Entry.of(self()), make=self, nbytes=nbytes)
         release_pages()
         return entry
 
 
-def entries_of(checkpoint: Checkpoint) -> dict[str, Entry]:
-    """A checkpoint's tensors, without its cache."""
-    return {name: entry_of(make) for name, make in checkpoint._makers.items()}
+class Contents(NamedTuple):
+    """What a container holds, with no maker's dialect applied."""
 
-
-def entry_of(make: Callable[[], Tensor]) -> Entry:
-    assert isinstance(make, Entry | Joined)
-    return make if isinstance(make, Entry) else make.entry()
+    path: Path  # of the file that was opened first
+    tensors: dict[str, Entry]
+    metadata: dict[str, Any]
+    verbatim: frozenset[str] = frozenset()  # the tensors that are known to be no layer's pieces

@@ -2,13 +2,12 @@
 
 import contextlib
 import ctypes
-import json
 import math
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -41,6 +40,21 @@ def quoted(name: object) -> str:
 
 def refusal(path: Path, problem: str) -> FormatError:
     return FormatError(f"load: {printable(path)}: {problem}")
+
+
+def refusing(path: Path, problem: str) -> Callable[[], NoReturn]:
+    """What stands in for the maker of a tensor that is listed, but can't be read."""
+
+    def refuse() -> NoReturn:
+        raise refusal(path, problem)
+
+    return refuse
+
+
+def as_path(call: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{call}: path must be a str or a path, got {type(path).__name__}")
+    return Path(os.path.expanduser(os.fsdecode(path)))
 
 
 def map_file(path: Path) -> FileData:
@@ -79,11 +93,6 @@ def _map(file: BinaryIO, size: int) -> mmap.mmap:
     return data
 
 
-def release_pages() -> None:
-    """Drop the pages of every mapped file from this process. They are read again if needed."""
-    mapped.release_pages()
-
-
 def view(data: FileData, offset: int, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[Any]:
     """A read-only array of a file's bytes. Unless it is small, it keeps the map open."""
     mapped.check_unchanged(data)
@@ -118,15 +127,10 @@ def shape_problem(name: str, shape: Sequence[int]) -> str | None:
     return None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A file's JSON object, with or without a byte order mark."""
-    size = path.stat().st_size
-    if size > MAX_HEADER_BYTES:
-        raise refusal(path, f"the file has {size} bytes; the limit for JSON is {MAX_HEADER_BYTES}")
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise refusal(path, f"not valid JSON: {printable(error)}") from None
-    if not isinstance(value, dict):
-        raise refusal(path, f"expected a JSON object, got {type(value).__name__}")
-    return value
+def shape_mismatch(name: str, shape: Sequence[int], wanted: Sequence[int | None]) -> str | None:
+    """Why a tensor doesn't have the wanted shape, in which None is any size but 0."""
+    fits = (size and own in (None, size) for own, size in zip(wanted, shape, strict=True))
+    if len(shape) == len(wanted) and all(fits):
+        return None
+    sizes = ", ".join("any" if size is None else str(size) for size in wanted)
+    return f"{quoted(name)} must have shape ({sizes}), got {shape}"

@@ -13,9 +13,8 @@ from .._integers import round_up
 from ..formats.table import LAYOUTS
 from ..ops.array import QuantizedArray
 from . import verbatim
-from .checkpoint import Contents, Tensor
-from .entries import Entry, entry_of
-from .files import FileData, map_file, quoted, refusal, view
+from .entries import Contents, Entry
+from .files import FileData, map_file, quoted, refusal, refusing, view
 from .folder import Source
 from .gguf_header import Header, TensorInfo, parse_header
 
@@ -48,20 +47,20 @@ def part_name(name: str, index: int) -> str:
 def read_gguf(source: Source, name: str, path: Path) -> Contents:
     """The file `name`, which is at `path`, joined with its other parts if it has any."""
     given = _read_part(path)
-    count = _split_number(path, given, "split.count") or 1
+    count = _split_number(given, "split.count") or 1
     if count == 1:
-        return _without_file_keys(path, given)
+        return _without_file_keys(given)
     match = _PART_NAME.fullmatch(name)
     if not match or int(match["count"]) != count:
         raise refusal(
             path,
             f"this is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf",
         )
-    whole = Contents({}, {})
+    whole = Contents(path, {}, {})
     part_paths = source.fetch_shards(name, [part_name(name, index) for index in range(count)])
     for index, part_path in enumerate(part_paths):
         part = given if part_path == path else _read_part(part_path)
-        place = [_split_number(part_path, part, key) for key in ("split.no", "split.count")]
+        place = [_split_number(part, key) for key in ("split.no", "split.count")]
         if place != [index, count]:
             raise refusal(part_path, f"split.no and split.count are {place}, not {[index, count]}")
         if repeated := part.tensors.keys() & whole.tensors.keys():
@@ -69,29 +68,29 @@ def read_gguf(source: Source, name: str, path: Path) -> Contents:
         whole.tensors.update(part.tensors)
         for key, value in part.metadata.items():
             whole.metadata.setdefault(key, value)
-    expected = _split_number(path, whole, "split.tensors.count")
+    expected = _split_number(whole, "split.tensors.count")
     if expected not in (None, len(whole.tensors)):
         raise refusal(path, f"the parts hold {len(whole.tensors)} tensors, not {expected}")
-    return _without_file_keys(path, whole)
+    return _without_file_keys(whole)
 
 
-def _split_number(path: Path, part: Contents, key: str) -> int | None:
+def _split_number(part: Contents, key: str) -> int | None:
     value = part.metadata.get(key)
     if value is not None and not isinstance(value, np.integer):
-        raise refusal(path, f"{key} must be an integer, got {type(value).__name__}")
+        raise refusal(part.path, f"{key} must be an integer, got {type(value).__name__}")
     return None if value is None else int(value)
 
 
-def _without_file_keys(path: Path, contents: Contents) -> Contents:
+def _without_file_keys(contents: Contents) -> Contents:
     """They describe the files rather than the model, and would be wrong in a saved copy."""
     for key in SPLIT_KEYS:
         contents.metadata.pop(key, None)
     if verbatim.KEY in contents.metadata:
-        own = verbatim.listed(path, contents.metadata.pop(verbatim.KEY))
+        own = verbatim.listed(contents.path, contents.metadata.pop(verbatim.KEY))
     elif ARCHITECTURE in contents.metadata:
         own = frozenset()
     else:  # no maker's model, but perhaps a file of release 0.1.0, which listed nothing
-        dtypes = {name: entry_of(make).dtype for name, make in contents.tensors.items()}
+        dtypes = {name: entry.dtype for name, entry in contents.tensors.items()}
         own = frozenset(name for name, t in dtypes.items() if t is not None and t.kind == "i")
     return contents._replace(verbatim=own)
 
@@ -100,34 +99,50 @@ def _read_part(path: Path) -> Contents:
     data = map_file(path)
     header = parse_header(path, data)
     start = round_up(header.size, header.alignment)
-    _check_extents(path, header, start, len(data))
-    return Contents(
-        {name: _entry(path, data, start, name, info) for name, info in header.tensors.items()},
-        header.metadata,
-    )
+    entries = {
+        name: _entry(path, data, start + info.offset, name, info)
+        for name, info in header.tensors.items()
+    }
+    _check_extents(path, header, entries, len(data))
+    return Contents(path, entries, header.metadata)
 
 
-def _entry(path: Path, data: FileData, start: int, name: str, info: TensorInfo) -> Entry:
-    make, size = partial(_tensor, path, data, start, name, info), _size(path, name, info)
-    if info.ggml_type in DENSE_TYPES:
-        dtype = DENSE_TYPES[info.ggml_type]
-        return Entry(make, dtype.name, info.shape, size, dtype)
-    if info.ggml_type in _QUANTIZED_TYPES:
-        return Entry(make, _QUANTIZED_TYPES[info.ggml_type].name, info.shape, size)
-    format = _type_name(info.ggml_type) or f"type {info.ggml_type}"
-    return Entry(make, format, info.shape, supported=False)
+def _entry(path: Path, data: FileData, offset: int, name: str, info: TensorInfo) -> Entry:
+    shape, kind = info.shape, info.ggml_type
+    if (dtype := DENSE_TYPES.get(kind)) is not None:
+        return Entry.dense(partial(view, data, offset, dtype, shape), shape, dtype)
+    if (layout := _QUANTIZED_TYPES.get(kind)) is None:
+        readable = [*map(str, DENSE_TYPES.values()), *(t.name for t in _QUANTIZED_TYPES.values())]
+        format = _type_name(kind)
+        problem = (
+            f"{quoted(name)} has GGUF type {kind} ({format or 'unknown'});"
+            f" the types read are {', '.join(readable)}"
+        )
+        return Entry(refusing(path, problem), format or f"type {kind}", shape, supported=False)
+    if not shape or shape[-1] % layout.block_size:
+        raise refusal(
+            path,
+            f"{quoted(name)} has shape {shape}, but a row of {layout.name} is a multiple of"
+            f" {layout.block_size} weights",
+        )
+    in_bytes = *shape[:-1], layout.blocks_in(shape[-1]) * layout.block_bytes
+
+    def make() -> QuantizedArray:
+        return QuantizedArray.from_blocks(view(data, offset, np.uint8, in_bytes), layout.name)
+
+    return Entry(make, layout.name, shape, math.prod(in_bytes))
 
 
-def _check_extents(path: Path, header: Header, start: int, file_size: int) -> None:
+def _check_extents(path: Path, header: Header, entries: dict[str, Entry], file_size: int) -> None:
     """As in ggml, each tensor must start at the first aligned byte after the one before."""
-    end, end_is_known = header.size, True
+    start, end, end_is_known = round_up(header.size, header.alignment), header.size, True
     for name, info in header.tensors.items():
         first, expected = start + info.offset, round_up(end, header.alignment)
         if first < expected or first % header.alignment or (end_is_known and first != expected):
             raise refusal(
                 path, f"{quoted(name)} has offset {info.offset}, where {expected - start} is next"
             )
-        size = _size(path, name, info)
+        size = entries[name].nbytes
         end, end_is_known = first + (size or 0), size is not None
         if end > file_size:
             raise refusal(
@@ -142,39 +157,6 @@ def _check_extents(path: Path, header: Header, start: int, file_size: int) -> No
     for name, info in [*header.tensors.items()][-1:]:
         if info.ggml_type == _F8_E4M3 and file_size > round_up(end, header.alignment):
             raise refusal(path, f"{quoted(name)} has GGUF type 43, but more bytes than F8_E4M3")
-
-
-def _size(path: Path, name: str, info: TensorInfo) -> int | None:
-    """A tensor's bytes, or None if we don't read its type."""
-    if info.ggml_type in DENSE_TYPES:
-        return math.prod(info.shape) * DENSE_TYPES[info.ggml_type].itemsize
-    layout = _QUANTIZED_TYPES.get(info.ggml_type)
-    if layout is None:
-        return None
-    if not info.shape or info.shape[-1] % layout.block_size:
-        raise refusal(
-            path,
-            f"{quoted(name)} has shape {info.shape}, but a row of {layout.name} is a multiple of"
-            f" {layout.block_size} weights",
-        )
-    return math.prod(info.shape) // layout.block_size * layout.block_bytes
-
-
-def _tensor(path: Path, data: FileData, start: int, name: str, info: TensorInfo) -> Tensor:
-    if info.ggml_type in DENSE_TYPES:
-        return view(data, start + info.offset, DENSE_TYPES[info.ggml_type], info.shape)
-    layout = _QUANTIZED_TYPES.get(info.ggml_type)
-    if layout is None:
-        readable = [*map(str, DENSE_TYPES.values()), *(t.name for t in _QUANTIZED_TYPES.values())]
-        kind = _type_name(info.ggml_type) or "unknown"
-        raise refusal(
-            path,
-            f"{quoted(name)} has GGUF type {info.ggml_type} ({kind});"
-            f" the types read are {', '.join(readable)}",
-        )
-    *leading, columns = info.shape
-    shape = (*leading, layout.blocks_in(columns) * layout.block_bytes)
-    return QuantizedArray.from_blocks(view(data, start + info.offset, np.uint8, shape), layout.name)
 
 
 def _type_name(ggml_type: int) -> str | None:

@@ -13,9 +13,8 @@ from .._integers import round_up
 from ..formats.table import FORMATS, LAYOUTS
 from ..ops.array import QuantizedArray
 from .atomic import replacing
-from .checkpoint import Tensor
 from .dialects.llama_cpp import stored_entries
-from .entries import Entry
+from .entries import Entry, Tensor
 from .files import map_file, printable, quoted, raw_bytes, refusal
 from .gguf import DENSE_TYPES, SPLIT_KEYS, part_name
 from .gguf_header import DEFAULT_ALIGNMENT, MAGIC, parse_header

@@ -1,13 +1,12 @@
 """A model on the Hugging Face hub. Import this on first use: it imports the hub's client."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors
 
 from .files import printable, quoted
-from .folder import Folder, Source, require
+from .folder import Folder, Source
 
 _ANSWER_SECONDS = 10.0
 _log = logging.getLogger("numbamm")
@@ -32,20 +31,16 @@ def open_repository(repo_id: str, revision: str | None) -> Source:
     return _Repository(api, repo_id, revision, {file.rfilename for file in info.siblings or ()})
 
 
-class _Repository:
+class _Repository(Source):
     def __init__(self, api: HfApi, repo_id: str, revision: str | None, names: set[str]) -> None:
-        self.label = self._repo_id = repo_id
-        self._api, self._revision, self._names = api, revision, names
-        self.shards: list[Path] = []
+        super().__init__(repo_id)
+        self._api, self._repo_id, self._revision, self._names = api, repo_id, revision, names
 
     def names(self) -> list[str]:
         return list(self._names)
 
     def has(self, name: str) -> bool:
         return name in self._names
-
-    def missing(self, problem: str) -> OSError:
-        return FileNotFoundError(f"load: {problem}")
 
     def fetch(self, name: str) -> Path:
         try:
@@ -58,12 +53,6 @@ class _Repository:
         # on, so that a push can't mix the shards of two.
         self._revision = path.parents[name.count("/")].name
         return path
-
-    def fetch_shards(self, listed_by: str, names: Sequence[str]) -> list[Path]:
-        require(self, listed_by, names)
-        paths = [self.fetch(name) for name in names]
-        self.shards += paths
-        return paths
 
 
 class _Cached(Folder):

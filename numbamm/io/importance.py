@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .checkpoint import Tensor
-from .entries import Entry, entries_of
+from .checkpoint import entries_of
+from .entries import Entry, Tensor
 from .files import map_file, printable, quoted, refusal, view
 from .gguf_header import MAGIC
 from .gguf_writer import write_gguf

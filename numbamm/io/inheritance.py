@@ -25,15 +25,15 @@ def inherited_metadata(
     if not target.is_file():
         return {}
     try:
-        old = read_stored(Folder(target.parent), target.name, target)
+        old = read_stored(Folder(target.parent), target.name)
     except (FormatError, FileNotFoundError):  # whatever it is, `load` can't have given its tensors
         return {}
     names = old.tensors.keys()
     if not old.metadata or any(origin.names == names for origin in origins.values()):
         return old.metadata
-    shared = {name: old.tensors[name] for name in names if name in entries}
-    for name, stored in shared.items():
-        if isinstance(stored, Entry) and stored.shape != entries[name].shape:
+    shared = [name for name in names if name in entries]
+    for name in shared:
+        if old.tensors[name].shape != entries[name].shape:
             raise ValueError(
                 f"save: {quoted(target)} has metadata, which may not fit now that {quoted(name)}"
                 " has another shape; pass metadata=load(path).metadata to keep it, or {} to drop it"

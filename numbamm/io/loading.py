@@ -4,9 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from .checkpoint import Checkpoint, Contents
+from .checkpoint import Checkpoint
 from .choice import SUFFIXES, choose
 from .dialects import join_layers, llama_cpp, rules_for
+from .entries import Contents
 from .files import quoted, refusal
 from .folder import Folder, Source, stays_inside
 from .gguf import read_gguf
@@ -74,27 +75,37 @@ def load(
     (array([0., 1., 2.]), '7')
     """
     source, name = locate(path_or_hub_id, filename, revision)
-    contents = read_stored(source, name, source.fetch(name)) if stored else read_model(source, name)
-    return Checkpoint(contents, source.shards, stored=stored)
+    if not stored:
+        return read_model(source, name)
+    _, tensors, metadata, verbatim = read_stored(source, name)
+    return Checkpoint(tensors, metadata, pieces=frozenset(tensors) - verbatim)
 
 
 def locate(
     where: str | os.PathLike[str], filename: str | None, revision: str | None
 ) -> tuple[Source, str]:
     """Where a model's files are, and which to open first."""
+    source, name = open_source("load", where, filename, revision)
+    return source, name or choose(source, None)
+
+
+def open_source(
+    call: str, where: str | os.PathLike[str], filename: str | None, revision: str | None
+) -> tuple[Source, str | None]:
+    """Where a model's files are and, if the arguments choose one, the name of its weights."""
     if not isinstance(where, str | os.PathLike):
-        raise TypeError(f"load: expected a path or a hub id, got {type(where).__name__}")
+        raise TypeError(f"{call}: expected a path or a hub id, got {type(where).__name__}")
     for keyword, value in ("filename", filename), ("revision", revision):
         if not isinstance(value, str | None):
-            raise TypeError(f"load: {keyword} must be a str or None, got {type(value).__name__}")
-    source, name = open_source(where, revision)
+            raise TypeError(f"{call}: {keyword} must be a str or None, got {type(value).__name__}")
+    source, name = _source_of(where, revision)
     if name is not None and filename is not None:
         given = quoted(os.fsdecode(where))
-        raise ValueError(f"load: filename is for a folder or a hub id, got the file {given}")
-    return source, name or choose(source, filename)
+        raise ValueError(f"{call}: filename is for a folder or a hub id, got the file {given}")
+    return source, name if filename is None else choose(source, filename)
 
 
-def open_source(where: str | os.PathLike[str], revision: str | None) -> tuple[Source, str | None]:
+def _source_of(where: str | os.PathLike[str], revision: str | None) -> tuple[Source, str | None]:
     """Where a model's files are and, if `where` is one of them, its name."""
     text = os.fsdecode(where)
     path = os.path.expanduser(text)
@@ -122,20 +133,21 @@ def _is_meant_as_path(text: str) -> bool:
     return os.path.isdir(os.path.dirname(text)) or text.lower().endswith(_FILE_SUFFIXES)
 
 
-def read_model(source: Source, name: str) -> Contents:
+def read_model(source: Source, name: str) -> Checkpoint:
+    """The tensors of the file `name`, with each quantized layer in the place of its pieces."""
     # The config comes first, so that a dialect that we refuse is never downloaded.
     rules, has_config = ([], False) if name.lower().endswith(".gguf") else rules_for(source, name)
+    stored = read_stored(source, name)
+    if _is_gguf(name, stored.path):
+        return join_layers(llama_cpp.apply_scales(stored), [])
+    if llama_cpp.came_from_gguf(stored):
+        stored = llama_cpp.apply_scales(stored)
+    return join_layers(stored, rules, has_config)
+
+
+def read_stored(source: Source, name: str) -> Contents:
+    """The tensors of the file `name`, with no maker's dialect applied."""
     path = source.fetch(name)
-    contents = read_stored(source, name, path)
-    if _is_gguf(name, path):
-        return join_layers(path, llama_cpp.apply_scales(path, contents), [])
-    if llama_cpp.came_from_gguf(contents):
-        contents = llama_cpp.apply_scales(path, contents)
-    return join_layers(path, contents, rules, has_config)
-
-
-def read_stored(source: Source, name: str, path: Path) -> Contents:
-    """The tensors of the file `name`, which is at `path`, with no maker's dialect applied."""
     with path.open("rb") as file:
         start = file.read(32)
     for signature, problem in _MISTAKEN_FILES.items():

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from .._arrays import FLOAT_DTYPES
 from .._errors import FormatError
-from .checkpoint import Tensor
-from .entries import Entry
-from .files import quoted, refusal, release_pages
+from ..formats.mapped import release_pages
+from .entries import Entry, Tensor
+from .files import quoted, refusal, shape_mismatch
 
 
 class TensorReader:
@@ -36,10 +36,8 @@ class TensorReader:
             entry()  # raises
         if entry.dtype is not None and entry.dtype not in FLOAT_DTYPES:
             raise self.refusal(f"{quoted(name)} must hold floats, got {entry.dtype}")
-        fits = [m and n in (None, m) for n, m in zip(shape, entry.shape, strict=False)]
-        if shape and (len(shape) != len(entry.shape) or not all(fits)):
-            wanted = ", ".join(str(n or "any") for n in shape)
-            raise self.refusal(f"{quoted(name)} must have shape ({wanted}), got {entry.shape}")
+        if shape and (problem := shape_mismatch(name, entry.shape, shape)):
+            raise self.refusal(problem)
         return entry
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from . import described, verbatim
-from .checkpoint import Contents, Tensor
-from .entries import Entry
-from .files import FileData, check_shape, opened, printable, quoted, refusal, view
+from .entries import Contents, Entry
+from .files import FileData, check_shape, opened, printable, quoted, refusal, refusing, view
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
@@ -33,14 +32,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 FLOAT4 = np.dtype(ml_dtypes.float4_e2m1fn)
-_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6} | {k: 8 * v.itemsize for k, v in DTYPES.items()}
+_FLOAT6 = "F6_E2M3", "F6_E3M2"
 
 
 def read_safetensors(path: Path) -> Contents:
     try:
         with opened(path) as (data, same_file), safe_open(same_file, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
+            headers = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
             metadata = dict(sorted((file.metadata() or {}).items()))
     except SafetensorError as error:
         raise refusal(path, f"not a sound safetensors file: {printable(error)}") from None
@@ -49,14 +48,8 @@ def read_safetensors(path: Path) -> Contents:
     entries = {}
     for name, (dtype, shape) in headers.items():
         check_shape(path, name, shape)
-        if dtype not in _BITS:  # from a newer package; without its size, the rest can't be found
-            raise refusal(path, _unreadable(name, dtype))
-        make = partial(_tensor, path, data, offset, name, dtype, shape)
-        size = math.prod(shape) * _BITS[dtype] // 8
-        held = FLOAT4 if dtype == "F4" else DTYPES.get(dtype)
-        format = dtype.lower() if held is None else held.name
-        entries[name] = Entry(make, format, tuple(shape), size, held, supported=held is not None)
-        offset += size
+        entries[name] = _entry(path, data, offset, name, dtype, shape)
+        offset += entries[name].nbytes or 0
     if offset != len(data):
         raise refusal(path, "the file changed while it was being opened")
     header = data[8:start]
@@ -66,23 +59,27 @@ def read_safetensors(path: Path) -> Contents:
     own = frozenset(entries if is_ours else ())
     if verbatim.KEY in metadata:
         own = verbatim.listed(path, metadata.pop(verbatim.KEY))
-    return Contents({**entries}, metadata, own)
+    return Contents(path, entries, metadata, own)
 
 
-def _tensor(
-    path: Path, data: FileData, offset: int, name: str, dtype: str, shape: list[int]
-) -> Tensor:
-    if dtype in DTYPES:
-        return view(data, offset, DTYPES[dtype], shape)
-    if dtype != "F4":
-        raise refusal(path, _unreadable(name, dtype))
-    # NumPy has no packed types, so these take a byte each. The low nibble comes first.
+def _entry(
+    path: Path, data: FileData, offset: int, name: str, code: str, shape: tuple[int, ...]
+) -> Entry:
+    if code in DTYPES:
+        return Entry.dense(partial(view, data, offset, DTYPES[code], shape), shape, DTYPES[code])
+    if code == "F4":
+        make = partial(_unpack_float4, data, offset, shape)
+        return Entry(make, FLOAT4.name, shape, math.prod(shape) // 2, FLOAT4)
+    problem = f"{quoted(name)} has dtype {code}; the dtypes read are {', '.join(DTYPES)}, F4"
+    if code not in _FLOAT6:  # from a newer package; without its size, the rest can't be found
+        raise refusal(path, problem)
+    size = math.prod(shape) * 6 // 8
+    return Entry(refusing(path, problem), code.lower(), shape, size, supported=False)
+
+
+def _unpack_float4(data: FileData, offset: int, shape: tuple[int, ...]) -> NDArray[Any]:
+    """NumPy has no packed types, so these take a byte each. The low nibble comes first."""
     pairs = view(data, offset, np.uint8, (math.prod(shape) // 2,))
-    codes = np.stack([pairs & 15, pairs >> 4], axis=1)
-    values: NDArray[Any] = codes.reshape(shape).view(FLOAT4)
+    values: NDArray[Any] = np.stack([pairs & 15, pairs >> 4], axis=1).reshape(shape).view(FLOAT4)
     values.flags.writeable = False
     return values
-
-
-def _unreadable(name: str, dtype: str) -> str:
-    return f"{quoted(name)} has dtype {dtype}; the dtypes read are {', '.join(DTYPES)}, F4"

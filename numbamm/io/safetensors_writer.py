@@ -21,8 +21,7 @@ from ..ops.array import QuantizedArray
 from ..ops.stored import take_apart
 from . import described
 from .atomic import replacing
-from .checkpoint import Tensor
-from .entries import Entry
+from .entries import Entry, Tensor
 from .files import MAX_HEADER_BYTES, quoted, raw_bytes, shape_problem
 from .marking import marked
 from .safetensors import DTYPES, FLOAT4

@@ -14,7 +14,7 @@ from ..ops.arguments import as_array
 from ..ops.array import QuantizedArray
 from .checkpoint import origin_of
 from .entries import Entry
-from .files import quoted
+from .files import as_path, quoted
 from .gguf_writer import write_gguf
 from .inheritance import inherited_metadata
 from .safetensors_writer import write_safetensors
@@ -56,9 +56,7 @@ def save(
     >>> tensors["w"], tensors.metadata["layers"]
     (QuantizedArray(shape=(4, 64), format='q4_0'), np.uint8(1))
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"save: path must be a str or a path, got {type(path).__name__}")
-    target = Path(os.path.expanduser(os.fsdecode(path)))
+    target = as_path("save", path)
     to_gguf = is_gguf(target)
     _check_names("tensors", tensors)
     entries = {name: _entry(name, tensor) for name, tensor in tensors.items()}

@@ -4,10 +4,11 @@ import posixpath
 import re
 from pathlib import Path
 
-from .checkpoint import Contents
-from .files import quoted, read_json, refusal
+from .entries import Contents
+from .files import quoted, refusal
 from .folder import Source, stays_inside
 from .safetensors import read_safetensors
+from .settings import Settings
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
@@ -24,7 +25,7 @@ def read_index(source: Source, name: str, path: Path) -> Contents:
         file_of = {tensor: file for file, shard in shards.items() for tensor in shard.tensors}
         if len(file_of) != sum(len(shard.tensors) for shard in shards.values()):
             raise refusal(path, "its shards are gone, and those beside it repeat a tensor")
-    whole = Contents({}, {})
+    whole = Contents(path, {}, {})
     for tensor, file in file_of.items():
         if tensor not in shards[file].tensors:
             raise refusal(path, f"{quoted(tensor)} is not in its shard, {quoted(file)}")
@@ -37,7 +38,7 @@ def read_index(source: Source, name: str, path: Path) -> Contents:
 
 def _weight_map(name: str, path: Path) -> dict[str, str]:
     """Each tensor's file, as the source names it."""
-    files = read_json(path).get("weight_map")
+    files = Settings.read(path).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise refusal(path, "an index needs a 'weight_map' from tensor names to file names")
     for file in dict.fromkeys(files.values()):

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._integers import round_up
 from .entries import Entry
-from .files import refusal
+from .settings import Settings
 
 KEY = "numbamm.verbatim"
 _VERSION = 1
@@ -23,15 +23,11 @@ def describe(names: Iterable[str]) -> str:
 
 def listed(path: Path, text: object) -> frozenset[str]:
     """The reverse of `describe`."""
-    try:
-        whole = json.loads(text) if isinstance(text, str) else None
-    except (ValueError, RecursionError):
-        whole = None
-    match whole:
-        case {"version": version, "tensors": [*names]} if version == _VERSION:
-            if all(isinstance(name, str) for name in names):
-                return frozenset(names)
-    raise refusal(path, f"{KEY} must be JSON of version {_VERSION}, with the names of 'tensors'")
+    settings = Settings.versioned(path, KEY, text, _VERSION)
+    names = settings.get("tensors")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise settings.refusal(f"{KEY} needs 'tensors', a list of names")
+    return frozenset(names)
 
 
 def has_our_padding(header: bytes, tensors: Mapping[str, Entry], metadata: dict[str, Any]) -> bool:

@@ -6,9 +6,9 @@ import re
 import numpy as np
 
 from ..device.protocol import MAX_HEAD_SIZE
-from ..io.dialects.settings import Settings
 from ..io.files import quoted
-from .description import MAX_LAYERS, Description, Rope, bounded_size, positive_number
+from ..io.settings import Settings
+from .description import MAX_LAYERS, Description, Rope
 from .families import FAMILIES, Family
 
 _BY_TYPE = {family.model_type: family for family in FAMILIES}
@@ -54,7 +54,7 @@ def describe_config(given: Settings) -> Description:
         config.choice(key, _ACTIVATIONS[family.activation], _ACTIVATIONS[family.activation][0])
 
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_size = bounded_size(config, "head_dim", MAX_HEAD_SIZE, width // heads)
+    head_size = config.size("head_dim", width // heads, most=MAX_HEAD_SIZE)
     rope, window_rope = _ropes(config, family, head_size)
     has_own_width = family.has_experts and "moe_intermediate_size" in family.defaults
     experts = "num_experts" if config.get("num_experts") else "num_local_experts"
@@ -63,12 +63,12 @@ def describe_config(given: Settings) -> Description:
         vocabulary=config.size("vocab_size"),
         width=width,
         heads=heads,
-        kv_heads=bounded_size(config, "num_key_value_heads", heads, heads),
+        kv_heads=config.size("num_key_value_heads", heads, most=heads),
         head_size=head_size,
         hidden=config.size("moe_intermediate_size" if has_own_width else "intermediate_size"),
         context=config.size("max_position_embeddings"),
-        eps=positive_number(config, "rms_norm_eps"),
-        score_scale=positive_number(config, "query_pre_attn_scalar", head_size) ** -0.5,
+        eps=config.number("rms_norm_eps"),
+        score_scale=config.number("query_pre_attn_scalar", head_size) ** -0.5,
         rope=rope,
         windows=_windows(config, family),
         window_rope=window_rope,
@@ -79,7 +79,7 @@ def describe_config(given: Settings) -> Description:
 
 
 def with_defaults(config: Settings, family: Family) -> Settings:
-    return Settings(config.path, {**family.defaults, **text_config(config).values})
+    return text_config(config).with_defaults(family.defaults)
 
 
 def _refuse_unknown_keys(config: Settings, family: Family) -> None:
@@ -94,7 +94,7 @@ def _refuse_unknown_keys(config: Settings, family: Family) -> None:
 
 
 def _windows(config: Settings, family: Family) -> tuple[int | None, ...]:
-    layers = bounded_size(config, "num_hidden_layers", MAX_LAYERS)
+    layers = config.size("num_hidden_layers", most=MAX_LAYERS)
     has_window = "sliding_window" in family.defaults and config.get("sliding_window")
     if not has_window or not config.get("use_sliding_window", True):
         return (None,) * layers
@@ -141,10 +141,10 @@ def _rope(config: Settings, given: Settings, base_key: str, head_size: int) -> R
         is_neutral = value is None or value == _ROPE_NEUTRAL.get(key)
         if not (is_neutral or key in _ROPE_SHARED or key in _ROPE_KEYS[kind]):
             raise config.refusal(f"RoPE's {quoted(key)} of {quoted(value)} is not supported")
-    base = positive_number(given, "rope_theta", config.get(base_key))
+    base = given.number("rope_theta", config.get(base_key))
     if kind == "default":
         return Rope(base)
-    factor = positive_number(given, "factor")
+    factor = given.number("factor")
     if kind == "linear":
         return Rope(base, factor)
     key = "original_max_position_embeddings"
@@ -154,7 +154,7 @@ def _rope(config: Settings, given: Settings, base_key: str, head_size: int) -> R
 
     # Llama 3 slows the pairs that rotate less than `low` times in the trained context, keeps those
     # that rotate more than `high` times, and blends the rest.
-    low, high = (positive_number(given, f"{end}_freq_factor") for end in ("low", "high"))
+    low, high = (given.number(f"{end}_freq_factor") for end in ("low", "high"))
     rotations = trained * Rope(base).frequencies(head_size) / math.tau
     kept = np.interp(rotations, [low, high], [0, 1])
     return Rope(base, divisors=tuple((1 / (kept + (1 - kept) / factor)).tolist()))

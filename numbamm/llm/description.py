@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..io.dialects.settings import Settings
-from ..io.files import quoted
+from ..io.settings import Settings
 from .families import Family
 
 MAX_LAYERS = 4096
@@ -80,18 +79,3 @@ class Description:
         if self.rope.yarn_context and self.rope.base <= 1:
             raise settings.refusal(f"YaRN needs a RoPE base above 1, got {self.rope.base}")
         return self
-
-
-def positive_number(settings: Settings, key: str, default: float | None = None) -> float:
-    value = settings.get(key, default)
-    if type(value) not in (int, float) or not 0 < value < 1e38:
-        raise settings.refusal(f"{key} must be a positive number, got {quoted(value)}")
-    return float(value)
-
-
-def bounded_size(settings: Settings, key: str, most: int, default: int | None = None) -> int:
-    """A size that something is allocated for, before any tensor has vouched for it."""
-    size = default if settings.get(key) is None and default is not None else settings.size(key)
-    if size > most:
-        raise settings.refusal(f"{key} is {size}; the limit is {most}")
-    return size

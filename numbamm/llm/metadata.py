@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..device.protocol import MAX_HEAD_SIZE
-from ..io.dialects.settings import Settings
 from ..io.files import quoted
-from .description import MAX_LAYERS, Description, Rope, bounded_size, positive_number
+from ..io.settings import Settings
+from .description import MAX_LAYERS, Description, Rope
 from .families import FAMILIES, Family
 
 _ARCHITECTURES = dict.fromkeys(family.architecture for family in FAMILIES)
@@ -52,10 +52,8 @@ def describe_metadata(metadata: Settings, vocabulary: int, divisors: Any = None)
 
     width = metadata.size(f"{arch}.embedding_length")
     heads = metadata.size(f"{arch}.attention.head_count")
-    layers = bounded_size(metadata, f"{arch}.block_count", MAX_LAYERS)
-    head_size = bounded_size(
-        metadata, f"{arch}.attention.key_length", MAX_HEAD_SIZE, width // heads
-    )
+    layers = metadata.size(f"{arch}.block_count", most=MAX_LAYERS)
+    head_size = metadata.size(f"{arch}.attention.key_length", width // heads, most=MAX_HEAD_SIZE)
     for key in "attention.value_length", "rope.dimension_count":
         metadata.choice(f"{arch}.{key}", [head_size], head_size)
     hidden = f"{arch}.expert_feed_forward_length"
@@ -66,15 +64,15 @@ def describe_metadata(metadata: Settings, vocabulary: int, divisors: Any = None)
         vocabulary=vocabulary,
         width=width,
         heads=heads,
-        kv_heads=bounded_size(metadata, f"{arch}.attention.head_count_kv", heads, heads),
+        kv_heads=metadata.size(f"{arch}.attention.head_count_kv", heads, most=heads),
         head_size=head_size,
         hidden=metadata.size(hidden if metadata.get(hidden) else f"{arch}.feed_forward_length"),
         context=metadata.size(f"{arch}.context_length"),
-        eps=positive_number(metadata, f"{arch}.attention.layer_norm_rms_epsilon"),
+        eps=metadata.number(f"{arch}.attention.layer_norm_rms_epsilon"),
         score_scale=implied_score_scale(family, layers, width // heads, head_size),
         rope=rope,
         windows=_windows(metadata, family, layers),
-        window_rope=Rope(positive_number(metadata, f"{arch}.rope.freq_base_swa", window_base))
+        window_rope=Rope(metadata.number(f"{arch}.rope.freq_base_swa", window_base))
         if window_base
         else rope,
         experts=metadata.size(f"{arch}.expert_count") if has_experts else 0,
@@ -133,7 +131,7 @@ def _refuse_unknown_keys(metadata: Settings, arch: str) -> None:
 
 
 def _rope(metadata: Settings, arch: str, head_size: int, divisors: Any) -> Rope:
-    base = positive_number(metadata, f"{arch}.rope.freq_base", 10_000.0)
+    base = metadata.number(f"{arch}.rope.freq_base", 10_000.0)
     if divisors is not None:
         values = np.asarray(divisors, np.float64)
         if values.shape != (head_size // 2,) or not (values > 0).all():
@@ -146,7 +144,7 @@ def _rope(metadata: Settings, arch: str, head_size: int, divisors: Any) -> Rope:
         return Rope(base, divisors=divisors)
     trained = f"{arch}.rope.scaling.original_context_length"
     context = metadata.size(trained if metadata.get(trained) else f"{arch}.context_length")
-    return Rope(base, positive_number(metadata, key), context if kind == "yarn" else None, divisors)
+    return Rope(base, metadata.number(key), context if kind == "yarn" else None, divisors)
 
 
 def _windows(metadata: Settings, family: Family, layers: int) -> tuple[int | None, ...]:

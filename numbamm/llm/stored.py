@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from ..io.checkpoint import Checkpoint
-from ..io.dialects.settings import Settings
-from ..io.entries import Entry, entries_of
-from ..io.files import quoted, read_json
+from ..io.checkpoint import Checkpoint, entries_of
+from ..io.entries import Entry
+from ..io.files import quoted
 from ..io.folder import Source
 from ..io.loading import read_model
+from ..io.settings import Settings
 from .config import describe_config, text_config, with_defaults
 from .description import Description
 from .encoders import TableEncoder
@@ -39,7 +39,7 @@ def open_model(source: Source, name: str) -> StoredModel:
     config = find_config(source, name)
     if config is not None:
         return _from_folder(source, name, config)
-    checkpoint = Checkpoint(read_model(source, name))
+    checkpoint = read_model(source, name)
     if "general.architecture" not in checkpoint.metadata:
         raise Settings(source.fetch(name), {}).refusal(
             "a language model needs a config.json beside it, or GGUF's general.architecture"
@@ -49,8 +49,7 @@ def open_model(source: Source, name: str) -> StoredModel:
 
 def find_config(source: Source, name: str) -> Settings | None:
     is_safetensors = name.lower().endswith((".safetensors", ".json"))
-    path = _beside(source, name, "config.json") if is_safetensors else None
-    return Settings(path, read_json(path)) if path else None
+    return source.settings(_sibling(name, "config.json")) if is_safetensors else None
 
 
 def _sibling(name: str, wanted: str) -> str:
@@ -65,7 +64,7 @@ def _beside(source: Source, name: str, wanted: str) -> Path | None:
 def _from_folder(source: Source, name: str, given: Settings) -> StoredModel:
     description = describe_config(given)
     config = with_defaults(given, description.family)
-    stored = entries_of(Checkpoint(read_model(source, name)))
+    stored = entries_of(read_model(source, name))
     tensors = from_transformers(description, stored, config)
 
     @cache

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._arrays import FLOAT_DTYPES
-from ..io.checkpoint import Tensor
-from ..io.dialects.settings import Settings
-from ..io.entries import Entry
+from ..io.entries import Entry, Tensor
 from ..io.files import quoted
+from ..io.settings import Settings
 from .description import Description
 
 EMBEDDING, HEAD, ROPE_DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..io.dialects.settings import Settings
-from ..io.files import printable, quoted, read_json, refusal
+from ..io.files import printable, quoted, refusal
+from ..io.settings import Settings
 from ..io.text import read_text
 from .encoders import Encoder, TableEncoder, pipeline_encoder
 from .vocabulary import (
@@ -57,7 +57,7 @@ class TokenizerFiles:
         """The same tokenizer in the terms that GGUF has."""
         if self._pipeline is None:
             return self._scores
-        stored = read_json(self._path)
+        stored = dict(Settings.read(self._path).values)
         model = stored["model"]
         if model.get("type", "BPE") != "BPE":
             raise refusal(self._path, f"GGUF has no tokenizer of type {quoted(model['type'])}")
@@ -183,7 +183,7 @@ class TokenizerFiles:
 
     def _json(self, name: str) -> Settings:
         path = self._find(name)
-        return Settings(path, read_json(path)) if path else Settings(self._config.path, {})
+        return Settings.read(path) if path else Settings(self._config.path, {})
 
 
 def _steps(stored: dict[str, Any], stage: str, members: str) -> list[dict[str, Any]]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..io.dialects.settings import Settings
 from ..io.files import quoted
+from ..io.settings import Settings
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 # GPT-2's alphabet: a printable byte stands for itself, and the others follow from U+0100 on.

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..device.protocol import Device, Matrix
+from ..formats.mapped import release_pages
 from ..formats.table import FORMATS
 from ..io.entries import Entry
-from ..io.files import quoted, release_pages
+from ..io.files import quoted
 from ..io.reader import TensorReader
 from ..nn.decoder import Decoder, Layer, Mlp, Norm, Projection, Router
 from ..nn.loader import Loader, Weight

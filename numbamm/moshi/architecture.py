@@ -1,11 +1,11 @@
 """What a language model's config.json says, checked. What we can't compute is refused by name."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..device.protocol import MAX_CACHE_LENGTH, MAX_HEAD_SIZE
-from ..io.dialects.settings import Settings
 from ..io.files import quoted
+from ..io.settings import Settings
 
 # The first models were published without a config, so this is what one that gives no sizes means.
 MOSHI_7B = {
@@ -104,7 +104,7 @@ class Sampling(NamedTuple):
 class Architecture:
     def __init__(self, config: Settings) -> None:
         if not config.values.keys() & MOSHI_7B.keys():
-            config = Settings(config.path, {**MOSHI_7B, **config.values})
+            config = config.with_defaults(MOSHI_7B)
         stated_type = config.get("model_type") and config.choice("model_type", _MODEL_TYPES)
         for key, meaning in _REFUSED.items():
             config.forbid(key, meaning)
@@ -114,15 +114,15 @@ class Architecture:
         config.choice("causal", (True,), True)
         self.norm: str = config.choice("norm", ("rms_norm", "rms_norm_f32"), "layer_norm")
         self.shape = _shape(config, "", "positional_embedding")
-        self.context = _count(config, "context", most=MAX_CACHE_LENGTH)
+        self.context = config.size("context", most=MAX_CACHE_LENGTH)
 
-        self.text_start = _count(config, "text_card", 32000)
-        self.text_vocabulary = _count(config, "text_card_out", self.text_start, self.text_start + 1)
-        self.text_pad = _count(config, "existing_text_padding_id", 3, self.text_start - 1, 0)
-        self.text_eop = _count(config, "existing_text_end_padding_id", 0, self.text_start - 1, 0)
-        self.audio_pad = _count(config, "card", 1024)
-        self.streams = _count(config, "n_q", 8, _MAX_STREAMS)
-        self.slices = _count(config, "dep_q", 8, self.streams, 0)
+        self.text_start = tokens = config.size("text_card", 32000, most=_MAX_SIZE)
+        self.text_vocabulary = config.size("text_card_out", tokens, most=tokens + 1)
+        self.text_pad = config.size("existing_text_padding_id", 3, least=0, most=tokens - 1)
+        self.text_eop = config.size("existing_text_end_padding_id", 0, least=0, most=tokens - 1)
+        self.audio_pad = config.size("card", 1024, most=_MAX_SIZE)
+        self.streams = config.size("n_q", 8, most=_MAX_STREAMS)
+        self.slices = config.size("dep_q", 8, least=0, most=self.streams)
         text_delay, *delays = _counts(config, "delays", self.streams + 1, _MAX_DELAY)
         if text_delay:
             raise config.refusal(f"delays[0] is {text_delay}, and delayed text is not supported")
@@ -134,8 +134,10 @@ class Architecture:
         advice, stt = config.section("lm_gen_config"), config.section("stt_config")
         self.text_sampling = _sampling(advice, "_text", Sampling(0.7, 25))
         self.audio_sampling = _sampling(advice, "", Sampling(0.8, 250))
-        self.text_delay_seconds = _number(stt, "audio_delay_seconds", 0, most=_MAX_SECONDS)
-        self.prefix_seconds = _number(stt, "audio_silence_prefix_seconds", 0, most=_MAX_SECONDS)
+        self.text_delay_seconds = stt.number("audio_delay_seconds", 0, least=0, most=_MAX_SECONDS)
+        self.prefix_seconds = stt.number(
+            "audio_silence_prefix_seconds", 0, least=0, most=_MAX_SECONDS
+        )
 
 
 def _evident_type(slices: int, conditioner: Conditioner | None) -> str:
@@ -154,16 +156,17 @@ def _shape(config: Settings, prefix: str, positions: str) -> Shape:
     config.choice(key("gating"), ("silu",), "none")
     if config.get(key("layer_scale")) is not None:
         raise config.refusal(f"{key('layer_scale')} is set, and numbamm doesn't read layer scales")
-    width, heads = _count(config, prefix + "dim"), _count(config, prefix + "num_heads", 8)
-    group = _count(config, key("kv_repeat"), 1)
+    width = config.size(prefix + "dim", most=_MAX_SIZE)
+    heads = config.size(prefix + "num_heads", 8)
+    group = config.size(key("kv_repeat"), 1)
     if width % (2 * heads) or heads % group or width // heads > MAX_HEAD_SIZE:
         raise config.refusal(
             f"{prefix}dim {width} must be {prefix}num_heads {heads} times an even size up to"
             f" {MAX_HEAD_SIZE}, and kv_repeat {group} must divide the heads"
         )
     kind = config.choice(positions, ("rope", "rope_concat", "none"), "sin")
-    base = None if kind == "none" else _number(config, key("max_period"), 1e4, least=1)
-    layers = _count(config, key("num_layers"), most=_MAX_LAYERS)
+    base = None if kind == "none" else config.number(key("max_period"), 1e4, least=1)
+    layers = config.size(key("num_layers"), most=_MAX_LAYERS)
     return Shape(width, layers, heads, heads // group, base, kind == "rope")
 
 
@@ -175,7 +178,7 @@ def _depformer(config: Settings, slices: int) -> Depformer:
         _shape(config, "depformer_", "depformer_pos_emb"),
         _counts(config, schedule, slices, slices - 1) if schedule in has else (*range(slices),),
         config.choice("depformer_multi_linear", (True, False), False),
-        _count(config, rank) if rank in has else None,
+        config.size(rank, most=_MAX_SIZE) if rank in has else None,
         config.choice("depformer_norm", NORM_EPS) if "depformer_norm" in has else None,
     )
 
@@ -197,20 +200,20 @@ def _conditioner(config: Settings) -> Conditioner | None:
     table = every.section(names[0]).section("lut")
     _refuse_others(table, {"n_bins", "dim", "tokenizer", "possible_values", "init_scale"})
     table.choice("tokenizer", ("noop",))
-    bins, values = _count(table, "n_bins"), table.get("possible_values")
+    bins, values = table.size("n_bins", most=_MAX_SIZE), table.get("possible_values")
     if values is not None:
         is_text = isinstance(values, list) and all(isinstance(value, str) for value in values)
         if not is_text or len(values) > bins:
             raise config.refusal(f"possible_values must be up to {bins} strings: {quoted(values)}")
         values = tuple(values)
-    return Conditioner(names[0], bins, _count(table, "dim"), values)
+    return Conditioner(names[0], bins, table.size("dim", most=_MAX_SIZE), values)
 
 
 def _sampling(advice: Settings, suffix: str, usual: Sampling) -> Sampling:
-    temperature = _number(advice, "temp" + suffix, usual.temperature)
+    temperature = advice.number("temp" + suffix, usual.temperature, least=0)
     return Sampling(
         temperature if advice.get("use_sampling", True) else 0,
-        _count(advice, "top_k" + suffix, usual.top_k, least=0),
+        advice.size("top_k" + suffix, usual.top_k, least=0, most=_MAX_SIZE),
     )
 
 
@@ -220,26 +223,8 @@ def _refuse_others(config: Settings, known: Collection[str]) -> None:
             raise config.refusal(f"the key {quoted(key)} is not supported")
 
 
-def _count(
-    config: Settings, key: str, default: int | None = None, most: int = _MAX_SIZE, least: int = 1
-) -> int:
-    value = config.get(key, default)
-    if type(value) is not int or not least <= value <= most:
-        raise config.refusal(f"{key} must be an integer from {least} to {most}: {quoted(value)}")
-    return value
-
-
 def _counts(config: Settings, key: str, length: int, most: int) -> tuple[int, ...]:
     values = config.get(key)
     if not isinstance(values, list) or len(values) != length:
         raise config.refusal(f"{key} must list {length} integers, got {quoted(values)}")
-    return tuple(_count(Settings(config.path, {key: n}), key, None, most, 0) for n in values)
-
-
-def _number(
-    config: Settings, key: str, default: float, least: float = 0, most: float = 1e30
-) -> float:
-    value: Any = config.get(key, default)
-    if type(value) not in (int, float) or not least <= value <= most:
-        raise config.refusal(f"{key} must be a number from {least} to {most}: {quoted(value)}")
-    return float(value)
+    return tuple(Settings(config.path, {key: n}).size(key, least=0, most=most) for n in values)

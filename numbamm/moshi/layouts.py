@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..io.checkpoint import Checkpoint, Contents, Tensor
+from ..io.checkpoint import entries_of
 from ..io.dialects import bitsandbytes, join_layers, mlx
 from ..io.dialects.layers import Layer, Rule
-from ..io.dialects.settings import Settings
-from ..io.entries import Entry, entries_of
+from ..io.entries import Contents, Entry, Tensor
 from ..io.files import quoted, refusal
+from ..io.settings import Settings
 from ..ops.array import QuantizedArray
 from .architecture import Architecture, Depformer
 
@@ -26,10 +26,10 @@ _ATTENTION = re.compile(r"(.+\.self_attn\.(?:in|out)_proj)[._]weight")
 _MLX_NORM = re.compile(r"(^out_norm|\.norm[12])\.weight$")
 
 
-def read_layout(path: Path, stored: Contents, architecture: Architecture) -> dict[str, Entry]:
-    rules = [*bitsandbytes.RULES, *_mlx_rules(path, stored, architecture.shape.width)]
+def read_layout(stored: Contents, architecture: Architecture) -> dict[str, Entry]:
+    rules = [*bitsandbytes.RULES, *_mlx_rules(stored, architecture.shape.width)]
     depformer, entries = architecture.depformer, dict[str, Entry]()
-    for name, entry in entries_of(Checkpoint(join_layers(path, stored, rules))).items():
+    for name, entry in entries_of(join_layers(stored, rules)).items():
         if name.startswith(("depformer", "linears.")) and depformer is None:
             continue
         name = _MLX_NORM.sub(r"\1.alpha", name)
@@ -40,10 +40,10 @@ def read_layout(path: Path, stored: Contents, architecture: Architecture) -> dic
             first = entries.setdefault(name, entry)
             if name.endswith(".alpha") and first is not entry and not _is_copy(first, entry):
                 raise refusal(
-                    path, f"the slices must share {quoted(name)}, but their copies differ"
+                    stored.path, f"the slices must share {quoted(name)}, but their copies differ"
                 )
         elif depformer and name.startswith("depformer.") and weight_set is None:
-            parts = _unstack(path, name, entry, max(depformer.schedule) + 1)
+            parts = _unstack(stored.path, name, entry, max(depformer.schedule) + 1)
             entries |= {f"{match[1]}s.{n}.weight": part for n, part in enumerate(parts)}
         else:
             entries.setdefault(f"{match[1]}s.{weight_set or 0}.weight", entry)
@@ -87,12 +87,13 @@ def _rows(entry: Entry, top: int, height: int) -> Tensor:
     return QuantizedArray._over(rows, (height, whole.shape[1]))
 
 
-def _mlx_rules(path: Path, stored: Contents, width: int) -> list[Rule]:
+def _mlx_rules(stored: Contents, width: int) -> list[Rule]:
     """Nothing records MLX's bits and group size, but the model's width gives them away."""
-    head = Layer(path, "text_linear", stored)
+    head = Layer("text_linear", stored)
     if not head.has(".scales"):
         return []
     words, groups = (
         head.array(part, shape=(None, None)).shape[1] for part in (".weight", ".scales")
     )
-    return mlx.rules(Settings(path, {"bits": 32 * words // width, "group_size": width // groups}))
+    scheme = {"bits": 32 * words // width, "group_size": width // groups}
+    return mlx.rules(Settings(stored.path, scheme))

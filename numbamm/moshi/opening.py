@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from ..io.choice import choose
-from ..io.dialects.settings import Settings
 from ..io.files import quoted, refusal
 from ..io.folder import Source
 from ..io.loading import open_source, read_stored
+from ..io.settings import Settings
 from .architecture import Architecture
-from .companions import codec_pattern, named_file, open_files, read_config
+from .companions import codec_pattern, named_file
 from .layouts import read_layout
 from .stored import KEY, TOKENIZER, StoredModel, saved_config
 
@@ -29,33 +29,32 @@ _MAX_TOKENIZER_BYTES = 1 << 27
 def open_model(
     where: str | os.PathLike[str], filename: str | None, revision: str | None
 ) -> StoredModel:
-    source, name = open_files("MoshiLm.load", where, filename, revision)
+    source, name = open_source("MoshiLm.load", where, filename, revision)
     folder = posixpath.dirname(name or "")
     home, config = source, None
     if name is None:
-        config = read_config(source, "config.json")
+        config = source.settings("config.json")
         if config:
             Architecture(config)  # so that a model that we refuse is never downloaded
         home, name = _find_weights(source, config)
-    path = home.fetch(name)
-    contents = read_stored(home, name, path)
+    contents = read_stored(home, name)
     if KEY in contents.metadata:
-        config = saved_config(path, contents.metadata[KEY])
-    config = config or read_config(source, posixpath.join(folder, "config.json"))
-    architecture = Architecture(config or Settings(path, {}))
-    entries = read_layout(path, contents, architecture)
+        config = saved_config(contents)
+    config = config or source.settings(posixpath.join(folder, "config.json"))
+    architecture = Architecture(config or Settings(contents.path, {}))
+    entries = read_layout(contents, architecture)
     if tokenizer := entries.pop(TOKENIZER, None):
         read_tokenizer = lambda: np.asarray(tokenizer()).tobytes()  # noqa: E731
     else:
         read_tokenizer = partial(_read_tokenizer, source, folder, architecture.config)
     hint = "" if config else "; with no config.json beside it, it is taken for Moshi 7B"
-    return StoredModel(path, architecture, entries, read_tokenizer, hint)
+    return StoredModel(contents.path, architecture, entries, read_tokenizer, hint, home.shards)
 
 
 def find_codec(where: str, revision: str | None) -> str | None:
     """What to give `Mimi.load` for the codec that comes with a model, if one does."""
-    source, name = open_source(where, revision)
-    config = read_config(source, "config.json")
+    source, name = open_source("load", where, None, revision)
+    config = source.settings("config.json")
     if (config and config.get("mimi_name")) or any(map(codec_pattern, source.names())):
         return where if name is None else os.path.dirname(where) or os.curdir
     return None

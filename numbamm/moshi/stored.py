@@ -7,22 +7,21 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from .._version import __version__
-from ..io.checkpoint import Tensor
-from ..io.dialects.settings import Settings
-from ..io.entries import Entry
-from ..io.files import printable, quoted, refusal, release_pages
+from ..formats.mapped import release_pages
+from ..io.entries import Contents, Entry, Tensor
+from ..io.files import printable, quoted, refusal
 from ..io.safetensors import read_safetensors
 from ..io.safetensors_writer import write_safetensors
+from ..io.settings import Settings
 from ..ops.quantize import quantize
 from .architecture import Architecture
 from .layouts import read_layout
@@ -43,6 +42,7 @@ class StoredModel:
     entries: dict[str, Entry]
     read_tokenizer: Callable[[], bytes]
     hint: str = ""  # for tensors that don't fit
+    shards: Sequence[Path] = ()  # the files that `path` stands for, if there are several
 
     def quantized(self, format: str) -> "StoredModel":
         entries = dict(self.entries)
@@ -55,12 +55,10 @@ class StoredModel:
 
     def cached(self, folder: Path, format: str) -> "StoredModel":
         """The same model, read from a file in `folder` that is made unless it is up to date."""
-        source = self.path.resolve()
-        name = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+        name = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:16]
         file = folder / f"moshi-{name}-{format}.safetensors"
-        is_index = self.path.suffix == ".json"
-        parts = sorted(self.path.parent.glob("*.safetensors")) if is_index else [source]
-        stamps = [(part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
+        states = [part.stat() for part in (self.path, *self.shards)]
+        stamps = [(state.st_size, state.st_mtime_ns) for state in states]
         origin = json.dumps([__version__, stamps, self.architecture.config.values])
         with contextlib.suppress(OSError, ValueError):
             return self._read_back(file, origin)
@@ -96,18 +94,11 @@ class StoredModel:
         contents = read_safetensors(file)
         if contents.metadata.get("origin") != origin:
             raise refusal(file, "it was made from other weights")
-        return replace(self, entries=read_layout(file, contents, self.architecture))
+        return replace(self, entries=read_layout(contents, self.architecture))
 
 
-def saved_config(path: Path, text: Any) -> Settings:
-    try:
-        header = json.loads(text)
-        version = header["version"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise refusal(path, f"{KEY} must be a JSON object with a version") from None
-    if type(version) is not int or version != _VERSION:
-        raise refusal(path, f"{KEY} has version {printable(version)}; version {_VERSION} is read")
-    return Settings(path, header).section("config")
+def saved_config(saved: Contents) -> Settings:
+    return Settings.versioned(saved.path, KEY, saved.metadata[KEY], _VERSION).section("config")
 
 
 def _quantize(name: str, entry: Entry, format: str) -> Tensor:

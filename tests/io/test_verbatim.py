@@ -151,11 +151,16 @@ def test_a_config_makes_the_file_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["[", '{"version":2,"tensors":[]}', '{"version":1,"tensors":[[]]}']
+    ("text", "message"),
+    [
+        ("[", "is not valid JSON"),
+        ('{"version":2,"tensors":[]}', "has version 2; version 1 is read"),
+        ('{"version":1,"tensors":[[]]}', "needs 'tensors', a list of names"),
+    ],
 )
-def test_a_damaged_list(tmp_path, text):
+def test_a_damaged_list(tmp_path, text, message):
     save_file(OWN, tmp_path / "m.safetensors", {KEY: text})
-    with pytest.raises(nmm.FormatError, match="must be JSON of version 1"):
+    with pytest.raises(nmm.FormatError, match=f"{KEY} {message}"):
         nmm.load(tmp_path)
 
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import numbamm as nmm
-from numbamm.io.dialects.settings import Settings
+from numbamm.io.settings import Settings
 from numbamm.moshi import MoshiLm, stored
 from numbamm.moshi.architecture import Architecture
 from numbamm.moshi.tokenizer import Tokenizer

@@ -10,9 +10,9 @@ from ..._integers import ceildiv, round_up
 from ...formats.storage import Rows
 from ...formats.streams import read_stream
 from ...ops.array import QuantizedArray
+from ..settings import Settings
 from .layers import FLOATS, WORDS, Layer, Rule
 from .repacking import Codes, as_slice, integers, match_group_size, row_numbers, stream_codes
-from .settings import Settings
 
 _NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where a gemm word holds each of its 8 rows
 

@@ -15,7 +15,8 @@ from ...formats.storage import Rows
 from ...formats.streams import read_stream
 from ...ops.array import QuantizedArray
 from ..files import printable, quoted
-from .layers import FLOATS, Layer, Rule, is_positive
+from ..settings import is_positive
+from .layers import FLOATS, Layer, Rule
 from .repacking import Codes, integers, repacked, row_numbers, signed_codes, span_starts
 
 _STATE = ".quant_state.bitsandbytes__"

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from ..._integers import ceildiv
 from ...formats.streams import read_stream
 from ...ops.array import QuantizedArray
+from ..settings import Settings
 from .layers import E4M3, FLOATS, INTEGERS, Layer, Rule
 from .repacking import as_rows, integers, match_tile, signed_codes, sort_groups, stream_codes
-from .settings import Settings
 from .small_floats import mxfp4, nvfp4, scaled_fp8
 
 _FORMATS = (

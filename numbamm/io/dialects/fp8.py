@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 
 from ...ops.array import QuantizedArray
+from ..settings import Settings
 from . import modelopt
 from .layers import E4M3, E8M0, FLOATS, Layer, Rule
 from .repacking import stream_codes, transposed_codes
-from .settings import Settings
 from .small_floats import fp8, mxfp4, scaled_fp8
 
 _MX_TILE = 1, 32

@@ -10,9 +10,9 @@ from ..._integers import ceildiv
 from ...formats.storage import Rows
 from ...formats.streams import read_stream
 from ...ops.array import QuantizedArray
+from ..settings import Settings
 from .layers import FLOATS, INTEGERS, WORDS, Layer, Rule
 from .repacking import Codes, integers, match_group_size, sort_groups
-from .settings import Settings
 
 _BITS = 2, 3, 4, 8
 

@@ -1,7 +1,6 @@
 """A quantized layer's tensors, read with suspicion, and the rules that find such layers."""
 
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -10,9 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..._errors import FormatError
 from ...ops.array import QuantizedArray
-from ..checkpoint import Contents
-from ..entries import entry_of
-from ..files import printable, quoted, refusal
+from ..entries import Contents
+from ..files import printable, quoted, refusal, shape_mismatch
+from ..settings import is_positive
 
 FLOATS = np.float16, ml_dtypes.bfloat16, np.float32
 INTEGERS = np.int32, np.int64
@@ -24,8 +23,8 @@ E8M0 = np.uint8, ml_dtypes.float8_e8m0fnu
 class Layer:
     """The tensors whose names start with `stem`."""
 
-    def __init__(self, path: Path, stem: str, stored: Contents) -> None:
-        self.path, self.stem, self.stored = path, stem, stored
+    def __init__(self, stem: str, stored: Contents) -> None:
+        self.stem, self.stored = stem, stored
         self.used: set[str] = set()  # the suffixes that have been read
 
     def has(self, suffix: str) -> bool:
@@ -33,7 +32,7 @@ class Layer:
 
     def dtype(self, suffix: str) -> np.dtype[Any] | None:
         """None for a tensor that is missing or not dense."""
-        return entry_of(self.stored.tensors[self.stem + suffix]).dtype if self.has(suffix) else None
+        return self.stored.tensors[self.stem + suffix].dtype if self.has(suffix) else None
 
     def holds_codes(self, suffix: str) -> bool:
         """Whether a tensor exists and is not a weight as it stands."""
@@ -42,7 +41,7 @@ class Layer:
 
     def holds_matrices(self, suffix: str) -> bool:
         is_dense = self.dtype(suffix) is not None
-        return is_dense and len(entry_of(self.stored.tensors[self.stem + suffix]).shape) > 1
+        return is_dense and len(self.stored.tensors[self.stem + suffix].shape) > 1
 
     def array(
         self,
@@ -61,12 +60,8 @@ class Layer:
         if dtypes is not None and array.dtype not in dtypes:
             allowed = " or ".join(str(np.dtype(dtype)) for dtype in dtypes)
             raise self.refusal(f"{name} must be {allowed}, got {array.dtype}")
-        if shape is not None and (
-            array.ndim != len(shape)
-            or any(n not in (None, m) for n, m in zip(shape, array.shape, strict=True))
-        ):
-            wanted = ", ".join("any" if n is None else str(n) for n in shape)
-            raise self.refusal(f"{name} must have shape ({wanted}), got {array.shape}")
+        if shape and (problem := shape_mismatch(self.stem + suffix, array.shape, shape)):
+            raise self.refusal(problem)
         return array
 
     def matrices(self, suffix: str, dtypes: Collection[DTypeLike]) -> NDArray[Any]:
@@ -88,7 +83,7 @@ class Layer:
         return tuple(sizes)
 
     def refusal(self, problem: str) -> FormatError:
-        return refusal(self.path, f"the quantized layer {quoted(self.stem)}: {problem}")
+        return refusal(self.stored.path, f"the quantized layer {quoted(self.stem)}: {problem}")
 
 
 class Rule(NamedTuple):
@@ -100,7 +95,3 @@ class Rule(NamedTuple):
     applies: Callable[[Layer], bool] = lambda layer: True
     suffix: str = ".weight"  # of the name that the layer gets
     notes: tuple[str, ...] = ()  # parts that `read` may do without
-
-
-def is_positive(value: object) -> bool:
-    return type(value) is int and 0 < value < 1 << 62

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -12,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ops.array import QuantizedArray
-from ..checkpoint import Contents, Tensor
-from ..entries import Entry, entry_of
+from ..entries import Contents, Entry, Tensor
 from ..files import printable, quoted, refusal
 from ..gguf import ARCHITECTURE
 from .joining import WAY_OUT, refused
@@ -29,29 +27,28 @@ _ROUTER = ".ffn_gate_inp.weight"  # Gemma 4's has a `scale` for each input, appl
 
 def came_from_gguf(stored: Contents) -> bool:
     """Whether a safetensors file may hold GGUF's tensors, with their scales still beside them."""
-    formats = (entry_of(make).format for make in stored.tensors.values())
+    formats = (entry.format for entry in stored.tensors.values())
     return ARCHITECTURE in stored.metadata or "nvfp4" in formats
 
 
-def apply_scales(path: Path, stored: Contents) -> Contents:
+def apply_scales(stored: Contents) -> Contents:
     """Put each scaled matrix in the place of its two tensors."""
     for key in stored.metadata:
         if key.startswith("prism.hadamard."):
             problem = f"{printable(key)} is set, and numbamm doesn't read rotated weights"
-            raise refusal(path, f"{problem}; {WAY_OUT}")
-    entries = {name: entry_of(make) for name, make in stored.tensors.items()}
-    joined = dict(entries)
+            raise refusal(stored.path, f"{problem}; {WAY_OUT}")
+    entries, joined = stored.tensors, dict(stored.tensors)
     for name, possible in possible_scales(entries, stored.metadata).items():
         entry, scales = entries[name], [s for s in possible if s not in stored.verbatim]
         if name not in joined or not scales:
             continue
         if scales == [_scale_name(name)] and _fits(scale := entries[scales[0]], entry):
-            joined[name] = _scaled_entry(Layer(path, name, stored), entry, scale)
+            joined[name] = _scaled_entry(Layer(name, stored), entry, scale)
             joined.pop(scales[0], None)
         else:
             reason = f"{listed(scales)} may scale it, in a way that llama.cpp doesn't"
-            joined[name] = refused(path, name, entry, reason)
-    return stored._replace(tensors={**joined})
+            joined[name] = refused(stored, name, reason)
+    return stored._replace(tensors=joined)
 
 
 def possible_scales(
@@ -89,7 +86,7 @@ def stored_entries(tensors: Mapping[str, Entry], metadata: Mapping[str, Any]) ->
         if entry.format == "fp8":
             stored[name] = replace(stored[name], format=_FP8.name, dtype=_FP8)
         shape = entry.shape[:-2] or (1,)
-        stored[_scale_name(name)] = Entry(pending.pop, "float32", shape, dtype=np.dtype("f4"))
+        stored[_scale_name(name)] = Entry.dense(pending.pop, shape, np.dtype(np.float32))
     return stored
 
 

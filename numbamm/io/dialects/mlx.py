@@ -1,6 +1,5 @@
 """MLX: its affine format, and its modes of small floats."""
 
-import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -9,9 +8,9 @@ import numpy as np
 from ...formats.families import FAMILIES, WHOLE_SPANS, variant
 from ...ops.array import QuantizedArray
 from ..files import quoted
+from ..settings import Settings
 from .layers import E4M3, E8M0, FLOATS, Layer, Rule
 from .repacking import stream_codes, tiled
-from .settings import Settings
 from .small_floats import fp8, mxfp4, nvfp4
 
 _NVFP4_RANGE = 6 * 448  # a `global_scale` is the weight that this stands for
@@ -24,14 +23,15 @@ class _Scheme(NamedTuple):
 
 
 _DEFAULTS = {  # of each mode
-    scheme.mode: scheme
-    for scheme in itertools.starmap(
-        _Scheme, [("affine", 4, 64), ("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16)]
-    )
+    "affine": _Scheme("affine", 4, 64),
+    "mxfp4": _Scheme("mxfp4", 4, 32),
+    "mxfp8": _Scheme("mxfp8", 8, 32),
+    "nvfp4": _Scheme("nvfp4", 4, 16),
 }
 _SCHEMES = {*_DEFAULTS.values()} | {
     _Scheme("affine", bits, size)
-    for bits, size in itertools.product(FAMILIES["affine"].choices["bits"], WHOLE_SPANS)
+    for bits in FAMILIES["affine"].choices["bits"]
+    for size in WHOLE_SPANS
 }
 
 
@@ -43,12 +43,10 @@ def rules(config: Settings) -> list[Rule]:
 def _scheme(config: Settings) -> _Scheme:
     """What an entry leaves out comes from its mode, and not from the entry of the whole model."""
     default = _DEFAULTS[config.choice("mode", _DEFAULTS, "affine")]
-    schemes = sorted(scheme for scheme in _SCHEMES if scheme.mode == default.mode)
-    widths, sizes = ({*values} for values in [*zip(*schemes, strict=True)][1:])
-    bits = config.choice("bits", sorted(widths), default.bits)
-    return _Scheme(
-        default.mode, bits, config.choice("group_size", sorted(sizes), default.group_size)
-    )
+    schemes = [scheme for scheme in _SCHEMES if scheme.mode == default.mode]
+    bits = config.choice("bits", sorted({s.bits for s in schemes}), default.bits)
+    size = config.choice("group_size", sorted({s.group_size for s in schemes}), default.group_size)
+    return _Scheme(default.mode, bits, size)
 
 
 class _Reader:

@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 from ...ops.array import QuantizedArray
+from ..settings import Settings
 from .layers import FLOATS, Layer, Rule
 from .repacking import stream_codes
-from .settings import Settings
 from .small_floats import nvfp4, scaled_fp8
 
 _FP8 = "FP8", "FP8_PER_CHANNEL_PER_TOKEN"

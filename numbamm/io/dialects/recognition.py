@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 
 from ..._errors import FormatError
-from ..files import MAX_HEADER_BYTES, printable, quoted, read_json
+from ..files import MAX_HEADER_BYTES, printable, quoted
 from ..folder import Source
+from ..settings import Settings
 from . import awq, bitsandbytes, compressed_tensors, fp8, gptq, hqq, mlx, modelopt, small_floats
 from .layers import Rule
-from .settings import Settings
 
 # These layers describe themselves, so they are known without a config.
 _ALWAYS = *bitsandbytes.RULES, *hqq.RULES, *small_floats.MXFP4_RULES
@@ -115,13 +115,11 @@ def _unwrapped(config: Settings) -> Settings:
 
 
 def _read(source: Source, name: str) -> Settings | None:
-    if not source.has(name):
-        return None
-    path = source.fetch(name)
     try:
-        return Settings(path, read_json(path))
+        return source.settings(name)
     except FormatError:
         # Another program's config.json must not stand in the way of a plain file.
+        path = source.fetch(name)
         if "quant" in path.name or path.stat().st_size > MAX_HEADER_BYTES:
             raise
         if b"quant" in path.read_bytes().replace(b"\0", b""):

@@ -14,7 +14,6 @@ from ...formats.families import variant
 from ...formats.storage import Rows
 from ...formats.table import LAYOUTS
 from ...ops.array import QuantizedArray
-from ..entries import entry_of
 from ..files import quoted
 from .layers import E4M3, E8M0, FLOATS, Layer, Rule
 from .repacking import (
@@ -63,7 +62,7 @@ def _is_transposed(layer: Layer, weight: str) -> bool:
     """Whether fused experts are (E, K, N), which their two projections tell between them."""
     module, _, leaf = (layer.stem + weight).rpartition(".")
     pair = [layer.stored.tensors.get(f"{module}.{name}") for name in _FUSED]
-    match [entry_of(make).shape for make in pair if make and leaf in _FUSED]:
+    match [entry.shape for entry in pair if entry and leaf in _FUSED]:
         case [(_, width, doubled), (_, hidden, outputs)]:
             return (doubled, width) == (2 * hidden, outputs)
     return False
@@ -117,7 +116,7 @@ def _gpt_oss(separator: str, layer: Layer) -> QuantizedArray:
 def _is_gpt_oss(separator: str, layer: Layer) -> bool:
     if not (layer.holds_codes(f"{separator}blocks") and layer.holds_codes(f"{separator}scales")):
         return False
-    shape = entry_of(layer.stored.tensors[f"{layer.stem}{separator}blocks"]).shape
+    shape = layer.stored.tensors[f"{layer.stem}{separator}blocks"].shape
     return len(shape) > 2 and shape[-1] == 16
 
 

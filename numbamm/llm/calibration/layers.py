@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...io.checkpoint import Tensor
-from ...io.entries import Entry
+from ...io.entries import Entry, Tensor
 from ...io.files import quoted
 from ...io.importance import Sums
 from ..conversion.step import Step

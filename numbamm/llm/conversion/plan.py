@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._errors import FormatError
+from ...formats.mapped import release_pages
 from ...formats.table import FORMATS
 from ...io.atomic import check_output
-from ...io.checkpoint import Checkpoint, Tensor
-from ...io.entries import Entry, entries_of
-from ...io.files import quoted, release_pages
+from ...io.checkpoint import entries_of
+from ...io.entries import Entry, Tensor
+from ...io.files import quoted
 from ...io.folder import Source
 from ...io.gguf_writer import write_gguf
 from ...io.importance import Importance
@@ -62,7 +63,7 @@ class Conversion:
                 remark = f"Cut to {context}, since llama.cpp ignores this family's sliding window"
                 self._note(remark, "the context length")
         else:
-            checkpoint = Checkpoint(read_model(source, name))
+            checkpoint = read_model(source, name)
             self.sources, self.metadata = entries_of(checkpoint), checkpoint.metadata
         self.inputs = [source.fetch(name), *source.shards]
         check_output(target, [*source.shards, *([importance] if importance else [])])

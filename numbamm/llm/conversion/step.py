@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...io.checkpoint import Tensor
+from ...io.entries import Tensor
 from ...io.files import quoted
 from ...io.importance import Importance
 from ...ops.quantize import choose_layout, quantize

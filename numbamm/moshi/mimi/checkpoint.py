@@ -3,14 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from ...device.choice import CPU
 from ...device.protocol import MAX_HEAD_SIZE, Activation
-from ...io.checkpoint import Checkpoint
-from ...io.entries import entries_of
+from ...io.entries import Contents
 from ...io.files import quoted
 from ...io.reader import TensorReader
 from ...nn import decoder
@@ -36,13 +34,14 @@ _ANY = None  # in a wanted shape
 _loader = Loader(CPU)
 
 
-def read_network(path: Path, tensors: Checkpoint, config: Config, codebooks: int) -> Network:
-    return _Reader(path, tensors, config).network(codebooks)
+def read_network(stored: Contents, config: Config, codebooks: int) -> Network:
+    return _Reader(stored, config).network(codebooks)
 
 
 class _Reader:
-    def __init__(self, path: Path, tensors: Checkpoint, config: Config) -> None:
-        self._tensors, self._config = TensorReader(path, entries_of(tensors)), config
+    def __init__(self, stored: Contents, config: Config) -> None:
+        tensors = stored.tensors
+        self._tensors, self._config = TensorReader(stored.path, tensors), config
         self._read, self._refusal = self._tensors.floats, self._tensors.refusal
         found = [layout for layout in LAYOUTS if f"{layout.downsample}.weight" in tensors]
         if not found:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...device.protocol import MAX_CACHE_LENGTH
-from ...io.dialects.settings import Settings
-from ...io.files import quoted
+from ...io.settings import Settings
 
 _MAX_SAMPLE_RATE = 384_000
 # Settings that would change the maths, and the one value of each that is implemented.
@@ -60,8 +59,8 @@ def transformers_config(settings: Settings) -> Config:
         _size(settings, "sampling_rate", usual.sample_rate, _MAX_SAMPLE_RATE),
         heads,
         _size(settings, "sliding_window", usual.context),
-        _positive(rope, "rope_theta", _positive(settings, "rope_theta", usual.rope_base)),
-        _positive(settings, "norm_eps", usual.eps),
+        rope.number("rope_theta", settings.number("rope_theta", usual.rope_base)),
+        settings.number("norm_eps", usual.eps),
     )
 
 
@@ -75,7 +74,7 @@ def kyutai_config(settings: Settings) -> Config:
         _size(settings, "sample_rate", usual.sample_rate, _MAX_SAMPLE_RATE),
         _size(transformer, "num_heads", usual.heads),
         _size(transformer, "context", usual.context),
-        _positive(transformer, "max_period", usual.rope_base),
+        transformer.number("max_period", usual.rope_base),
     )
 
 
@@ -85,14 +84,5 @@ def _require(settings: Settings, fixed: Mapping[str, Any]) -> None:
 
 
 def _size(settings: Settings, key: str, default: int, most: int = MAX_CACHE_LENGTH) -> int:
-    size = settings.size(key) if key in settings.values else default  # a null window is no window
-    if size > most:
-        raise settings.refusal(f"{key} may be {most} at most, got {size}")
-    return size
-
-
-def _positive(settings: Settings, key: str, default: float) -> float:
-    value = settings.get(key, default)
-    if type(value) not in (int, float) or not 1e-30 < value < 1e30:
-        raise settings.refusal(f"{key} must be a positive number, got {quoted(value)}")
-    return float(value)
+    """A null is refused: as a window, it would mean that there is none."""
+    return settings.with_defaults({key: default}).size(key, most=most)

@@ -2,29 +2,27 @@
 
 import os
 import posixpath
-from pathlib import Path
 
-from ...io.checkpoint import Checkpoint
 from ...io.choice import choose
-from ...io.dialects.settings import Settings
+from ...io.entries import Contents
 from ...io.files import quoted
 from ...io.folder import Source
-from ...io.loading import read_stored
-from ..companions import codec_pattern, named_file, open_files, read_config
+from ...io.loading import open_source, read_stored
+from ...io.settings import Settings
+from ..companions import codec_pattern, named_file
 from .config import Config, kyutai_config, transformers_config
 
 
 def open_mimi(
     where: str | os.PathLike[str], filename: str | None, revision: str | None
-) -> tuple[Path, Checkpoint, Config]:
-    source, name = open_files("Mimi.load", where, filename, revision)
+) -> tuple[Contents, Config]:
+    source, name = open_source("Mimi.load", where, filename, revision)
     folder = posixpath.dirname(name or "")
-    settings = read_config(source, posixpath.join(folder, "config.json"))
+    settings = source.settings(posixpath.join(folder, "config.json"))
     config = _config(source, folder, settings)  # first, so that what we refuse isn't downloaded
     if name is None:
         source, name = _find_weights(source, settings)
-    path = source.fetch(name)
-    return path, Checkpoint(read_stored(source, name, path)), config
+    return read_stored(source, name), config
 
 
 def _config(source: Source, folder: str, settings: Settings | None) -> Config:
@@ -32,7 +30,7 @@ def _config(source: Source, folder: str, settings: Settings | None) -> Config:
         return Config()
     if settings.get("mimi_config_name") is not None:
         source, name = _required(source, folder, settings, "mimi_config_name")
-        settings = read_config(source, name) or settings
+        settings = source.settings(name) or settings
     if settings.get("model_type") == "mimi":
         return transformers_config(settings)
     return kyutai_config(settings) if "seanet" in settings.values else Config()
