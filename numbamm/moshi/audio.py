@@ -1,10 +1,12 @@
 """Audio files, read and written a block at a time. It needs the `moshi` extra."""
 
 import contextlib
+import functools
 import importlib
 import io
 import itertools
 import os
+import struct
 import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -15,8 +17,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._checks import integer_within
 from .._errors import FormatError
+from .._integers import round_up
 from ..io import atomic
-from ..io.files import printable, quoted
+from ..io.files import as_path, printable, quoted
 from ..ops.arguments import as_float_array
 
 STANDARD_INPUT = "-"
@@ -24,6 +27,10 @@ _LEAST_RATE, _MOST_RATE = 100, 10_000_000
 _BLOCK_VALUES = 1 << 16  # also well below the size at which the Vorbis encoder overflows its stack
 # Or else FFmpeg would study the first seconds of a pipe before it gave any.
 _LIVE_OPTIONS = {"analyzeduration": "1", "max_probe_packets": "1", "probesize": "4096"}
+# The raw formats for the integer samples of a WAV, by FFmpeg's name for their codec.
+_RAW_FORMATS = {f"pcm_{name}": name for name in ("u8", "s16le", "s24le", "s32le")}
+_MAX_WAV_HEADER_BYTES = 1 << 16
+_UNKNOWN_WAV_SIZES = 0, 0xFFFFFFFF
 _OUTPUT_FORMATS = {
     ".wav": ("WAV", "PCM_16"),
     ".flac": ("FLAC", "PCM_16"),
@@ -61,17 +68,14 @@ class AudioReader:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._av, self._path = require_extra("av"), _as_path("AudioReader", path)
+        self._av, self._path = require_extra("av"), as_path("AudioReader", path)
         with contextlib.ExitStack() as stack, self._refusing():
-            # With a file and no protocol, neither a name nor a playlist can be an address.
             source = sys.stdin.fileno() if path == STANDARD_INPUT else str(self._path)
             self._file = stack.enter_context(_File(source, closefd=isinstance(source, str)))
             self.is_live = not self._file.seekable()
             if not self.is_live and not os.fstat(self._file.fileno()).st_size:
                 raise self._refusal("the file is empty")
-            options = {"protocol_whitelist": "none"} | (_LIVE_OPTIONS if self.is_live else {})
-            container = self._av.open(self._file, "r", options=options, metadata_errors="ignore")
-            self._container = stack.enter_context(container)
+            self._container = container = stack.enter_context(self._open())
             if (stream := container.streams.best("audio")) is None:
                 raise self._refusal("it has no sound")
             self._frames = stack.enter_context(contextlib.closing(self._decode(stream)))
@@ -111,6 +115,21 @@ class AudioReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _open(self) -> Any:
+        """FFmpeg searches 64 KiB of a WAV before it gives any, so a pipe's samples are read raw."""
+        # With a file and no protocol, neither a name nor a playlist can be an address.
+        options = {"protocol_whitelist": "none"} | (_LIVE_OPTIONS if self.is_live else {})
+        open_ = functools.partial(self._av.open, mode="r", metadata_errors="ignore")
+        format = None
+        if self.is_live and (wav := _wav_header(self._file)):
+            header, size = wav
+            with open_(io.BytesIO(header), format="wav") as described:
+                codec = described.streams.audio[0].codec_context
+                if format := codec and _RAW_FORMATS.get(codec.name):
+                    options |= {"sample_rate": str(codec.rate), "ch_layout": codec.layout.name}
+                    self._file.narrow(len(header), None if size in _UNKNOWN_WAV_SIZES else size)
+        return open_(self._file, format=format, options=options)
+
     def _decode(self, stream: Any) -> Generator[Any, None, None]:
         for packet in self._container.demux(stream):
             self._file.check()
@@ -144,20 +163,53 @@ class AudioReader:
 
 
 class _File(io.FileIO):
-    """FFmpeg can't pass on Ctrl-C from a read, so it ends the file and is raised later."""
+    """A file or a pipe, in which one can look ahead.
+
+    FFmpeg can't pass on Ctrl-C from a read, so it ends the file and is raised later.
+    """
 
     _interrupt: KeyboardInterrupt | None = None
+    _peeked = b""
+    _left: int | None = None  # the bytes that may yet be read, if there is a limit
 
-    def read(self, size: int | None = -1, /) -> bytes:
+    def peek(self, size: int) -> bytes:
+        """The next bytes, which `read` gives again. There are fewer only at the end."""
+        while len(self._peeked) < size and (more := super().read(size - len(self._peeked))):
+            self._peeked += more
+        return self._peeked[:size]
+
+    def narrow(self, skipped: int, size: int | None) -> None:
+        """Drop some of the peeked bytes, and end after `size` more."""
+        self._peeked, self._left = self._peeked[skipped:], size
+
+    def read(self, size: int, /) -> bytes:  # type: ignore[override]
+        size = size if self._left is None else min(size, self._left)
+        data, self._peeked = self._peeked[:size], self._peeked[size:]
         try:
-            return b"" if self._interrupt else super().read(size)
+            if not data and not self._interrupt:
+                data = super().read(size)
         except KeyboardInterrupt as interrupt:
             self._interrupt = interrupt
-            return b""
+        if self._left is not None:
+            self._left -= len(data)
+        return data
 
     def check(self) -> None:
         if self._interrupt:
             raise self._interrupt
+
+
+def _wav_header(file: _File) -> tuple[bytes, int] | None:
+    """If this is a WAV: all that comes before its samples, and their size in bytes."""
+    start, end = file.peek(12), 12
+    if (start[:4], start[8:]) != (b"RIFF", b"WAVE"):
+        return None
+    while (end := end + 8) < _MAX_WAV_HEADER_BYTES and len(header := file.peek(end)) == end:
+        name, size = struct.unpack("<4sI", header[-8:])
+        if name == b"data":
+            return header, size
+        end += round_up(size, 2)
+    return None
 
 
 @contextlib.contextmanager
@@ -178,7 +230,7 @@ def writing_audio(
     ...     os.path.getsize(f"{folder}/tone.wav")
     2044
     """
-    soundfile, target = require_extra("soundfile"), _as_path("writing_audio", path)
+    soundfile, target = require_extra("soundfile"), as_path("writing_audio", path)
     container, encoding = _output_format(target)
     rate = _rate("writing_audio", sample_rate)
 
@@ -206,7 +258,7 @@ def writing_audio(
 
 def check_output(path: str, *inputs: str) -> None:
     """Raise now what `writing_audio` would on opening, or if `path` is one of `inputs`."""
-    target = _as_path("check_output", path)
+    target = as_path("check_output", path)
     _output_format(target)
     atomic.check_output(target, map(os.path.expanduser, inputs))
 
@@ -236,12 +288,6 @@ def require_extra(module: str) -> Any:
         raise ImportError(
             f"this needs {module}: pip install 'numbamm[moshi]' ({printable(error)})"
         ) from error
-
-
-def _as_path(call: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{call}: expected a path, got {type(path).__name__}")
-    return Path(path).expanduser()
 
 
 def _library_path(path: Path) -> str | bytes:

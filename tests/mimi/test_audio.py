@@ -170,6 +170,55 @@ def test_a_pipe_is_read_as_it_arrives(tmp_path, format):
     assert waited == [True]
 
 
+@posix_only
+@pytest.mark.parametrize(
+    ("format", "subtype", "channels", "stated"),
+    [
+        ("WAV", "PCM_16", 1, None),
+        ("WAV", "PCM_16", 1, 0),
+        ("WAV", "PCM_U8", 2, 0xFFFFFFFF),
+        ("WAVEX", "PCM_24", 2, None),
+        ("WAV", "PCM_32", 1, None),
+        ("WAV", "FLOAT", 1, None),
+    ],
+)
+def test_a_wav_on_a_pipe_is_read_from_its_start(tmp_path, format, subtype, channels, stated):
+    samples = np.tile(speech()[24000:36000, None], channels)
+    soundfile.write(path := tmp_path / "a.wav", samples, 24000, subtype, format=format)
+    header, _, body = path.read_bytes().partition(b"data")
+    header += b"note\3\0\0\0odd\0data"
+    header += body[:4] if stated is None else struct.pack("<I", stated)
+    body, tags = body[4:], b"note\4\0\0\0tags" if stated is None else b""
+    os.mkfifo(tmp_path / "pipe")
+    has_come, waited = threading.Event(), []
+
+    def feed():
+        with open(tmp_path / "pipe", "wb", buffering=0) as pipe:
+            for piece in header[:7], header[7:], body[: len(body) // 2]:  # a quarter of a second
+                pipe.write(piece)
+            waited.append(has_come.wait(120))
+            pipe.write(body[len(body) // 2 :] + tags)
+
+    (feeder := threading.Thread(target=feed)).start()
+    with AudioReader(tmp_path / "pipe") as audio:
+        blocks = audio.blocks(24000, 1920)
+        first = next(blocks)
+        has_come.set()
+        assert np.array_equal(np.hstack([first, *blocks]), read(path))
+    feeder.join()
+    assert waited == [True]
+
+
+@posix_only
+@pytest.mark.parametrize("data", [b"RIFF\0\0\0\0WAVEfm", b"RIFF\0\0\0\0WAVEdata\0\0\0\0"])
+def test_a_damaged_wav_on_a_pipe(tmp_path, data):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (feeder := threading.Thread(target=pipe.write_bytes, args=[data])).start()
+    with pytest.raises(nmm.FormatError, match="damaged"):
+        read(pipe)
+    feeder.join()
+
+
 def test_flac_that_does_not_state_its_length(tmp_path):
     """As an encoder that writes to a pipe leaves it."""
     soundfile.write(path := tmp_path / "a.flac", speech()[:60000], 24000)
