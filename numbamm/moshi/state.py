@@ -1,13 +1,14 @@
 """`MoshiGenState`: the table of delayed codes, and the steps that fill it."""
 
+import contextlib
 from array import array
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._checks import as_columns, check_type, integer, integer_within
+from .._checks import as_columns, check_type, integer_within
 from .._interrupts import uninterrupted
 from ..nn.decoder import Cache
 from ..nn.sampling import LogitsProcessor
@@ -38,6 +39,15 @@ class _Memory:
         self.kind = Kind(
             config.total_audio_codebooks(), config.generated_audio_codebooks, dtype, is_guided
         )
+
+
+class _Next(NamedTuple):
+    """A conversation's step, before it is taken."""
+
+    state: "MoshiGenState"
+    memory: _Memory
+    request: Request
+    codes: list[int]  # the user's
 
 
 class MoshiGenState:
@@ -121,7 +131,7 @@ class MoshiGenState:
     ) -> int:
         """Take one frame from the user, and make one of text and audio.
 
-        If it raises, the conversation stands where it did.
+        If it raises, the conversation and its samplers stand where they did.
 
         Parameters
         ----------
@@ -138,7 +148,8 @@ class MoshiGenState:
         int
             The text token.
         """
-        return _step("step", lm, [self], [text_token], [input_audio], [force_text_token])[0]
+        check_type("step", "lm", lm, MoshiLm)
+        return _take(lm, [self._request("step", lm, text_token, input_audio, force_text_token)])[0]
 
     def reset(
         self,
@@ -166,13 +177,11 @@ class MoshiGenState:
         return self._frames[frame % len(self._frames)]
 
     def _memory_for(self, lm: MoshiLm) -> _Memory:
-        is_known = self._memory is not None and self._memory.lm is lm
-        return self._memory if self._memory and is_known else _Memory(lm, self._config)
+        memory = self._memory
+        return memory if memory and memory.lm is lm else _Memory(lm, self._config)
 
-    def _request(
-        self, call: str, lm: MoshiLm, text: Any, audio: ArrayLike, forced: Any
-    ) -> tuple[_Memory, Request, list[int]]:
-        """The next step, checked, and the user's codes. Nothing changes."""
+    def _request(self, call: str, lm: MoshiLm, text: Any, audio: ArrayLike, forced: Any) -> _Next:
+        """The next step, checked. Nothing changes."""
         config, model, step = self._config, lm._stored.architecture, self.step_idx()
         if self._memory is not None and self._memory.lm is not lm and step:
             raise ValueError(f"{call}: this conversation began with another model; reset it first")
@@ -181,10 +190,8 @@ class MoshiGenState:
                 f"{call}: all {self._max_steps} of max_steps have been taken; reset the state, or"
                 " give max_steps=None for no end"
             )
-        memory, text = (
-            self._memory_for(lm),
-            integer_within(call, "text_token", text, 0, model.text_start),
-        )
+        memory = self._memory_for(lm)
+        text = integer_within(call, "text_token", text, 0, model.text_start)
         if forced is not None:
             forced = integer_within(call, "force_text_token", forced, 0, model.text_vocabulary - 1)
         codes = as_indices(call, "input_audio", audio, config.audio_vocab_size)
@@ -203,7 +210,7 @@ class MoshiGenState:
             *(memory.caches, step, [text, *delayed], memory.conditions, config.guidance),
             *(self._text_lp, self._audio_lp, self._words, config.text_pad_token, forced),
         )
-        return memory, request, codes.tolist()
+        return _Next(self, memory, request, codes.tolist())
 
     def _commit(self, memory: _Memory, result: Result, codes: list[int]) -> None:
         config, step, (text, *spoken) = self._config, self.step_idx(), result.tokens
@@ -256,26 +263,44 @@ def step_many(
     given = {"states": states, "text_tokens": text_tokens, "input_audio": input_audio}
     if force_text_tokens is not None:
         given["force_text_tokens"] = force_text_tokens
-    columns = as_columns("step_many", given)
-    for state in columns[0]:
+    members, *arguments = as_columns("step_many", given)
+    if force_text_tokens is None:
+        arguments.append([None] * len(members))
+    check_type("step_many", "lm", lm, MoshiLm)
+    for state in members:
         check_type("step_many", "each of states", state, MoshiGenState)
-    if len({*columns[0]}) < len(columns[0]):
+    if len({*members}) < len(members):
         raise ValueError("step_many: a state is given twice")
-    return _step("step_many", lm, *(*columns, [None] * len(columns[0]))[:4])
+    rows = zip(members, *arguments, strict=True)
+    return _take(lm, [state._request("step_many", lm, *rest) for state, *rest in rows])
 
 
-def _step(call: str, lm: MoshiLm, *columns: list[Any]) -> list[int]:
-    check_type(call, "lm", lm, MoshiLm)
-    checked = [state._request(call, lm, *rest) for state, *rest in zip(*columns, strict=True)]
-    results: dict[int, Result] = {}
-    for kind in dict.fromkeys(memory.kind for memory, _, _ in checked):
-        places = [n for n, (memory, _, _) in enumerate(checked) if memory.kind == kind]
-        with lm._batches.borrow(kind, len(places)) as batch:
-            results |= zip(places, batch.run([checked[n][1] for n in places]), strict=True)
+def _take(lm: MoshiLm, steps: list[_Next]) -> list[int]:
+    """All of the steps or none, with a pass for each kind. It gives their text tokens."""
+    results: dict[MoshiGenState, Result] = {}
+    with _rewinding_on_failure([step.request for step in steps]):
+        for kind in dict.fromkeys(step.memory.kind for step in steps):
+            requests = {step.state: step.request for step in steps if step.memory.kind == kind}
+            with lm._batches.borrow(kind, len(requests)) as batch:
+                results |= zip(requests, batch.run([*requests.values()]), strict=True)
     with uninterrupted():
-        for n, (memory, _, codes) in enumerate(checked):
-            columns[0][n]._commit(memory, results[n], codes)
-    return [results[n].tokens[0] for n in range(len(checked))]
+        for state, memory, _, codes in steps:
+            state._commit(memory, results[state], codes)
+    return [results[step.state].tokens[0] for step in steps]
+
+
+@contextlib.contextmanager
+def _rewinding_on_failure(requests: list[Request]) -> Iterator[None]:
+    """Take back the samplers' draws if the block raises. A subclass may have no generator."""
+    samplers = [sampler for each in requests for sampler in (each.text_sampler, each.audio_sampler)]
+    generators = [each._random.bit_generator for each in samplers if hasattr(each, "_random")]
+    before = [generator.state for generator in generators]
+    try:
+        yield
+    except BaseException:
+        for generator, state in zip(generators, before, strict=True):
+            generator.state = state
+        raise
 
 
 def _check_fit(lm: MoshiLm, config: GenerateConfig) -> None:
@@ -301,7 +326,7 @@ def _check_fit(lm: MoshiLm, config: GenerateConfig) -> None:
 
 
 def _check_settings(call: str, max_steps: Any, text_lp: Any, audio_lp: Any) -> None:
-    if max_steps is not None and integer(call, "max_steps", max_steps) < 0:
-        raise ValueError(f"{call}: max_steps must be None or at least 0, got {max_steps}")
+    if max_steps is not None:
+        integer_within(call, "max_steps", max_steps, 0)
     check_type(call, "text_lp", text_lp, LogitsProcessor)
     check_type(call, "audio_lp", audio_lp, LogitsProcessor)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm
+from numbamm.moshi import GenerateConfig, LogitsProcessor, MoshiGenState, MoshiLm, step_many
 from numbamm.moshi.batch import Batch
 from tests.moshi.cases import FIXTURES, Scripted, converse, expected
 
@@ -127,6 +127,30 @@ def test_a_refused_or_interrupted_step_changes_nothing(lm, monkeypatch):
         state.step(lm, 9, [9, 9], 9)
     whole = outcome(lm, start(lm))
     assert outcome(lm, state, HEARD[11:]) == (whole[0][10:], *whole[1:])
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.5])  # with one, the tokens are drawn in Python
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failed_step_takes_back_its_draws(lm, monkeypatch, penalty, error):
+    def pair():
+        """Their caches differ, so the first has had its pass when that of the second fails."""
+        for seed, dtype in enumerate(["float32", "float16"]):
+            text = LogitsProcessor(seed=seed, repetition_penalty=penalty)
+            config = GenerateConfig.for_model(lm, cache_dtype=dtype)
+            yield MoshiGenState(None, text, LogitsProcessor(seed=seed + 2), config)
+
+    def fail_second(batch, requests):
+        passes.append(run(batch, requests))
+        if len(passes) == 2:
+            raise error
+        return passes[-1]
+
+    states, passes, run = [*pair()], [], Batch.run
+    with monkeypatch.context() as patch, pytest.raises(error):  # noqa: PT012
+        patch.setattr(Batch, "run", fail_second)
+        step_many(lm, states, [48, 48], HEARD[:2])
+    for state, fresh in zip(states, pair(), strict=True):
+        assert outcome(lm, state, HEARD[:8]) == outcome(lm, fresh, HEARD[:8])
 
 
 def test_conversations_share_a_model_across_threads(lm):
