@@ -23,7 +23,7 @@ from ..ops.array import QuantizedArray
 from ..ops.qmatmul import qmatmul
 from ..ops.quantize import quantize
 from ..ops.threads import get_num_threads
-from .shared import DEFAULT_FORMATS, add_selectors
+from .shared import DEFAULT_FORMATS, add_selectors, selectors
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BATCHES = 1, 8, 64
@@ -43,12 +43,8 @@ Matrix = NDArray[np.float32]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help=f"a file, a folder or a hub id (default: {DEFAULT_MODEL})",
-    )
+    described = "a file, a folder or a hub id (default: %(default)s)"
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=described)
     add_selectors(parser)
     parser.add_argument(
         "--format",
@@ -104,14 +100,13 @@ def _formats(given: Sequence[str]) -> list[str]:
 
 
 def _matrices(arguments: argparse.Namespace) -> tuple[str, list[Matrix]]:
-    model = DEFAULT_MODEL if arguments.model is None else arguments.model
     try:
-        tensors = load(model, filename=arguments.filename, revision=arguments.revision)
+        tensors = load(arguments.model, **selectors(arguments))
     except ConnectionError as error:
         print(f"No network, so using seeded random weights: {printable(error)}", file=sys.stderr)
         rng = np.random.default_rng(0)
         return "Random weights", [0.1 * rng.standard_normal(s, np.float32) for s in _RANDOM_SHAPES]
-    source, matrices, room = printable(model), [], _MOST_WEIGHTS
+    source, matrices, room = printable(arguments.model), [], _MOST_WEIGHTS
     for matrix in _matrices_of(tensors):
         rows = room // matrix.shape[1]
         if rows:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from ..ops.threads import set_num_threads
 
@@ -16,6 +17,11 @@ def add_model(parser: argparse.ArgumentParser, metavar: str) -> None:
 def add_selectors(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--filename", help="which model of a folder or a repository")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+
+
+def selectors(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords with which any model is loaded."""
+    return {"filename": arguments.filename, "revision": arguments.revision}
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from .._arrays import FLOAT32
 from .._checks import integer_within
 from .._integers import round_up
 from ..device.protocol import Buffer, Matrix, Step
-from ..nn.decoder import Buffers, Cache, Pass
+from ..nn.decoder import Buffers, Cache, Pass, Projection
 from ..nn.sampling import LogitsProcessor
 from .architecture import Architecture
 from .weights import Slice, Weights
@@ -71,7 +71,7 @@ class Batch:
         rows, draws, width = self._sides * count, 1 + kind.slices, model.shape.width
         # One block holds what goes to the device and what comes back. The settings do both.
         fields: dict[str, tuple[Any, tuple[int, ...]]] = {
-            "heard": (np.int64, (1 + kind.streams, count)),
+            "tokens": (np.int64, (1 + kind.streams, count)),
             "conditions": (FLOAT32, (rows, width)),
             "guidance": (FLOAT32, (2, count)),
             "settings": (np.float64, (draws, count, 4)),
@@ -85,12 +85,10 @@ class Batch:
             self._spans[name] = slice(size, size + nbytes), dtype, shape
             size += round_up(nbytes, _ALIGNMENT)
         self._inputs = np.zeros(self._spans["drawn"][0].start, np.uint8)
+        self._biased: list[Any] = []  # what `_biases` were made from
         with self._device as device:
             self._block, self._buffer = device.zeros((size,), np.uint8), Buffers(device)
-            self._biases, self._biased = (
-                device.zeros((count, model.text_vocabulary)),
-                [None] * count,
-            )
+            self._biases = device.zeros((count, model.text_vocabulary))
             slices = weights.slices[: kind.slices]
             self._caches = [
                 Cache(own.decoder, len(slices), FLOAT32, 1) for own in slices[:1] * rows
@@ -99,12 +97,11 @@ class Batch:
 
     def run(self, requests: Sequence[Request]) -> list[Result]:
         sides = range(self._sides)
-        self._field("heard", self._inputs).T[:] = [each.tokens for each in requests]
+        self._field("tokens", self._inputs).T[:] = [each.tokens for each in requests]
         conditions = [each.conditions[side] for side in sides for each in requests]
         self._field("conditions", self._inputs)[:] = conditions
-        self._field("guidance", self._inputs).T[:] = [
-            (r.guidance, 1 - r.guidance) for r in requests
-        ]
+        shares = [(each.guidance, 1 - each.guidance) for each in requests]
+        self._field("guidance", self._inputs).T[:] = shares
         with self._device as device:
             caches = [each.caches[side] for side in sides for each in requests]
             self._layers.seek(caches, [each.position for each in requests] * self._sides)
@@ -133,7 +130,7 @@ class Batch:
             for draw, stage in enumerate(self._stages[1:], 1):
                 settings[draw, n] = each.audio_sampler._settings(stage.logits.shape[1])
         # A bias for each token favours padding, or rules out all but a forced token.
-        biased: list[Any] = [(r.forced, r.pad_token, r.text_sampler._pad_offset) for r in requests]
+        biased = [(r.forced, r.pad_token, r.text_sampler._pad_offset) for r in requests]
         if biased != self._biased:
             biases = np.zeros(self._biases.shape, FLOAT32)
             for row, (forced, pad, offset) in zip(biases, biased, strict=True):
@@ -181,7 +178,7 @@ class Batch:
         self._layers = Pass(weights.decoder, x, len(x), self._kind.cache_dtype, model.context)
         steps = [Step(device.activate(x.size, "none"), (self._field("conditions"), x))]
         for n in range(1 + self._kind.streams):
-            steps += self._embed(tables[n], self._field("heard")[n], x, add=True)
+            steps += self._embed(tables[n], self._field("tokens")[n], x, add=True)
         steps += *self._layers.steps, weights.norm.step(device, x, hidden)
         return self._with_head(steps, weights.text_head, hidden, self._field("text_logits"))
 
@@ -204,15 +201,14 @@ class Batch:
         plan, count = self._device.take(table, self._count, add=add), self._count
         return [Step(plan, (tokens, x[top : top + count])) for top in range(0, len(x), count)]
 
-    def _with_head(self, steps: list[Step], head: Any, x: Buffer, logits: Buffer) -> _Stage:
+    def _with_head(self, steps: list[Step], head: Projection, x: Buffer, logits: Buffer) -> _Stage:
         if not self._kind.is_guided:
             return _Stage([*steps, head.step(self._device, x, logits)], logits)
         both, shares = self._buffer("both", 2, *logits.shape), self._field("guidance")
         terms = [(both[side], shares[side]) for side in range(2)]
         guiding = self._sum(self._device.zeros(logits.shape), terms, logits)
-        return _Stage(
-            [*steps, head.step(self._device, x, both.reshape((len(x), -1))), *guiding], logits
-        )
+        scoring = head.step(self._device, x, both.reshape((len(x), -1)))
+        return _Stage([*steps, scoring, *guiding], logits)
 
     def _sum(self, start: Buffer, terms: list[tuple[Buffer, Buffer]], out: Buffer) -> list[Step]:
         """`start` plus each term's rows times their weights."""

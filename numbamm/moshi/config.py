@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from .._checks import integer, real_number
+from .._checks import check_type, integer_within, real_number
 from ..nn.kv_cache import cache_dtype, cache_length
 from .architecture import HIBIKI_CONDITIONS
 from .lm import MoshiLm
@@ -80,12 +80,14 @@ class GenerateConfig:
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
-            name: _count(name, getattr(self, name), most) for name, most in _LIMITS.items()
+            name: integer_within(_CALL, name, getattr(self, name), 0, most)
+            for name, most in _LIMITS.items()
         }
         if self.delays is not None:
             if not isinstance(self.delays, Iterable):
                 raise TypeError(f"{_CALL}: delays must be a sequence, got {self.delays!r}")
-            delays = tuple(_count("delays", n, _LIMITS["acoustic_delay"]) for n in self.delays)
+            most = _LIMITS["acoustic_delay"]
+            delays = tuple(integer_within(_CALL, "delays", n, 0, most) for n in self.delays)
             if len(delays) != (total := self.total_audio_codebooks()):
                 raise ValueError(f"{_CALL}: delays must have {total} entries, got {len(delays)}")
             checked["delays"] = delays
@@ -105,8 +107,7 @@ class GenerateConfig:
     @classmethod
     def for_model(cls, lm: MoshiLm, **changes: Any) -> "GenerateConfig":
         """The model's own codebooks, delays, tokens and condition. Keywords replace any field."""
-        if not isinstance(lm, MoshiLm):
-            raise TypeError(f"for_model: lm must be a MoshiLm, got {type(lm).__name__}")
+        check_type("for_model", "lm", lm, MoshiLm)
         model = lm._stored.architecture
         fields = {
             "generated_audio_codebooks": model.slices,
@@ -152,9 +153,3 @@ class GenerateConfig:
         firsts = 0, self.generated_audio_codebooks
         columns = range(self.total_audio_codebooks())
         return tuple(0 if column in firsts else self.acoustic_delay for column in columns)
-
-
-def _count(name: str, value: Any, most: int) -> int:
-    if not 0 <= integer(_CALL, name, value) <= most:
-        raise ValueError(f"{_CALL}: {name} must be from 0 to {most}, got {value}")
-    return int(value)

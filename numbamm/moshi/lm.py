@@ -7,11 +7,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .._checks import check_type
+from .._checks import check_type, flag
 from ..codegen import cache as compile_cache
 from ..device.protocol import Device
 from ..formats.table import find_layout
-from ..io.files import quoted
+from ..io.files import as_path, quoted
 from ..io.reader import TensorReader
 from ..nn.loader import Loader
 from ..nn.programs import Programs
@@ -82,13 +82,9 @@ class MoshiLm:
             The files are damaged, or the config asks for something that is not supported.
         """
         call = "MoshiLm.load"
-        for name, value, kinds in (
-            ("exact", exact, (bool,)),
-            ("cache", cache, (bool, str, os.PathLike)),
-        ):
-            if not isinstance(value, kinds):
-                allowed = " or ".join(kind.__name__ for kind in kinds)
-                raise TypeError(f"{call}: {name} must be {allowed}, got {type(value).__name__}")
+        exact = flag(call, "exact", exact)
+        if not isinstance(cache, bool | str | os.PathLike):
+            raise TypeError(f"{call}: cache must be a bool or a path, got {type(cache).__name__}")
         layout = None if quantize is None else find_layout(call, quantize)
         if layout and not layout.encodable:
             raise ValueError(f"{call}: {layout.name} can be loaded and multiplied, but not made")
@@ -98,10 +94,8 @@ class MoshiLm:
             original, stored = stored, stored.quantized(layout.name)
             if stored.entries != original.entries and (folder := _cache_folder(cache)):
                 stored = stored.cached(folder, layout.name)
-        lm, where = (
-            cls._of(stored, device, exact),
-            os.path.expanduser(os.fsdecode(folder_file_or_hub_id)),
-        )
+        lm = cls._of(stored, device, exact)
+        where = os.path.expanduser(os.fsdecode(folder_file_or_hub_id))
         lm._origin = os.path.abspath(where) if os.path.exists(where) else where, revision
         return lm
 
@@ -121,11 +115,7 @@ class MoshiLm:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, the config and any tokenizer to one safetensors file, atomically."""
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(
-                f"MoshiLm.save: path must be str or PathLike, got {type(path).__name__}"
-            )
-        target = Path(os.path.expanduser(os.fsdecode(path)))
+        target = as_path("MoshiLm.save", path)
         if target.suffix.lower() != ".safetensors":
             raise ValueError(f"MoshiLm.save: the name must end in .safetensors, got {quoted(path)}")
         self._stored.save(target)
@@ -141,8 +131,7 @@ class MoshiLm:
 
     def encode_text(self, text: str) -> list[int]:
         """The tokens of some text, to force one at a time."""
-        if not isinstance(text, str):
-            raise TypeError(f"encode_text: text must be a str, got {type(text).__name__}")
+        check_type("encode_text", "text", text, str)
         return self._tokenizer.encode(text)
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..io.choice import choose
+from ..io.entries import Entry
 from ..io.files import quoted, refusal
 from ..io.folder import Source
 from ..io.loading import open_source, read_stored
@@ -43,10 +44,8 @@ def open_model(
     config = config or source.settings(posixpath.join(folder, "config.json"))
     architecture = Architecture(config or Settings(contents.path, {}))
     entries = read_layout(contents, architecture)
-    if tokenizer := entries.pop(TOKENIZER, None):
-        read_tokenizer = lambda: np.asarray(tokenizer()).tobytes()  # noqa: E731
-    else:
-        read_tokenizer = partial(_read_tokenizer, source, folder, architecture.config)
+    own = entries.pop(TOKENIZER, None)
+    read_tokenizer = partial(_read_tokenizer, own, source, folder, architecture.config)
     hint = "" if config else "; with no config.json beside it, it is taken for Moshi 7B"
     return StoredModel(contents.path, architecture, entries, read_tokenizer, hint, home.shards)
 
@@ -79,7 +78,10 @@ def _find_weights(source: Source, config: Settings | None) -> tuple[Source, str]
     return source, found[0] if len(found) == 1 else choose(source, None)
 
 
-def _read_tokenizer(source: Source, folder: str, config: Settings) -> bytes:
+def _read_tokenizer(own: Entry | None, source: Source, folder: str, config: Settings) -> bytes:
+    """The tensor that a saved model has for it, or else a file beside the weights."""
+    if own:
+        return np.asarray(own()).tobytes()
     name = posixpath.join(folder, _USUAL_TOKENIZER)
     if config.get("tokenizer_name") is not None:
         source, name = named_file(source, folder, config, "tokenizer_name")

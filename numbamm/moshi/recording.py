@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .audio import AudioReader
 from .lm import MoshiLm
 from .mimi import Mimi
 from .mimi.network import MOST_FRAMES
@@ -26,7 +27,8 @@ class Listener:
         self.frames: deque[NDArray[np.int64]] = deque()
 
 
-def hear(mimi: Mimi, listeners: Sequence[Listener], samples: Sequence[Samples]) -> None:
+def encode_input(mimi: Mimi, listeners: Sequence[Listener], samples: Sequence[Samples]) -> None:
+    """Add the frames that each one's samples complete to those that it has waiting."""
     encoded = mimi.encode_many([listener.stream for listener in listeners], samples)
     for listener, codes in zip(listeners, encoded, strict=True):
         listener.frames.extend(codes.T)
@@ -34,14 +36,18 @@ def hear(mimi: Mimi, listeners: Sequence[Listener], samples: Sequence[Samples]) 
 
 def advance(lm: MoshiLm, listeners: Sequence[Listener]) -> None:
     """Step each through its next frame."""
-    heard = [
+    states = [each.state for each in listeners]
+    codes = [
         each.frames.popleft()[: each.state.config().input_audio_codebooks] for each in listeners
     ]
-    tokens = step_many(
-        lm, [each.state for each in listeners], [each.token for each in listeners], heard
-    )
+    tokens = step_many(lm, states, [each.token for each in listeners], codes)
     for listener, token in zip(listeners, tokens, strict=True):
         listener.token = token
+
+
+def blocks_for(mimi: Mimi, audio: AudioReader) -> Iterator[Samples]:
+    """A frame at a time from a pipe, and otherwise as many as the codec takes in a pass."""
+    return audio.blocks(mimi.sample_rate, mimi.frame_size * (1 if audio.is_live else MOST_FRAMES))
 
 
 def with_silence(
@@ -66,7 +72,7 @@ def converse(
 
     def through(blocks: Iterable[Samples]) -> Iterator[int]:
         for block in blocks:
-            hear(mimi, [listener], [block])
+            encode_input(mimi, [listener], [block])
             while listener.frames:
                 advance(lm, [listener])
                 yield listener.token

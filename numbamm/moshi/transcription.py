@@ -14,7 +14,7 @@ from .lm import MoshiLm
 from .mimi import Mimi
 from .mimi.network import MOST_FRAMES
 from .mimi.stream import checked_samples
-from .recording import Listener, Samples, advance, hear, with_silence
+from .recording import Listener, Samples, advance, blocks_for, encode_input, with_silence
 from .state import MoshiGenState
 from .words import Word, WordFinder
 
@@ -44,7 +44,8 @@ def transcribe(
     source: Any = file_or_samples
     if not isinstance(source, str | os.PathLike):
         source = checked_samples("transcribe", source)
-    return _raising(transcribe_many(lm, lm._codec("transcribe", mimi), [source]))
+    mimi = lm._codec("transcribe", mimi)
+    return _raising(transcribe_many(lm, mimi, [source], 1, GenerateConfig.for_model(lm)))
 
 
 def check_transcriber(call: str, lm: MoshiLm) -> None:
@@ -71,68 +72,65 @@ class _Recording(Listener):
         self._mimi, self._samples = mimi, 0
         self.blocks = with_silence(lm, mimi, self._read(source))
         prefix = lm._stored.architecture.prefix_seconds
-        self.finder = WordFinder(lm, mimi.sample_rate / mimi.frame_size, prefix)
+        self._finder = WordFinder(lm, mimi.sample_rate / mimi.frame_size, prefix)
 
-    def words(self, found: Iterable[Any]) -> Iterator[Word]:
-        """None runs on into the silence that follows the recording."""
+    def words(self, *, is_over: bool) -> Iterator[Word]:
+        """Those that the last step, or the end, completes. None stops later than the recording."""
         end = round(self._samples / self._mimi.sample_rate, 3)
-        for word in found:
+        for word in self._finder.finish() if is_over else self._finder.add(self.token):
             if isinstance(word, Word):
                 yield word._replace(stop=max(min(word.stop, end), word.start))
 
     def _read(self, source: Any) -> Iterator[Samples]:
-        rate, size = self._mimi.sample_rate, self._mimi.frame_size
-        if isinstance(source, str | os.PathLike):
-            source = _blocks_of_file(source, rate, size)
-        elif not isinstance(source, Iterator):
-            samples, step = source, MOST_FRAMES * size
-            source = (samples[first : first + step] for first in range(0, len(samples), step))
-        for block in source:
+        for block in _blocks(self._mimi, source):
             self._samples += len(block)
             yield block
 
 
-def _blocks_of_file(path: Any, rate: int, frame_size: int) -> Iterator[Samples]:
-    with AudioReader(path) as audio:
-        yield from audio.blocks(rate, frame_size * (1 if audio.is_live else MOST_FRAMES))
+def _blocks(mimi: Mimi, source: Any) -> Iterator[Samples]:
+    if isinstance(source, str | os.PathLike):
+        with AudioReader(source) as audio:
+            yield from blocks_for(mimi, audio)
+    else:
+        size = MOST_FRAMES * mimi.frame_size
+        yield from (source[first : first + size] for first in range(0, len(source), size))
 
 
 def transcribe_many(
     lm: MoshiLm,
     mimi: Mimi,
     sources: Iterable[Any],
-    batch: int = 8,
-    config: GenerateConfig | None = None,
+    batch: int,
+    config: GenerateConfig,
 ) -> Generator[tuple[int, Word | Exception | None], None, None]:
     """A source's number with each of its words, and then with None or with why it can't be read.
 
-    A source is a path, samples, or an iterator of blocks. `batch` of them advance together.
+    A source is a path or samples. `batch` of them advance together.
     Ctrl-C is raised after the words that it would have cut off.
     """
     waiting, active = enumerate(sources), dict[int, _Recording]()
-    config = config or GenerateConfig.for_model(lm)
     try:
         while True:
             while len(active) < batch and (found := next(waiting, None)):
                 active[found[0]] = _Recording(lm, mimi, found[1], config)
             if not active:
                 return
-            hungry: dict[int, Samples] = {}
+            blocks: dict[int, Samples] = {}
             for number, each in [*active.items()]:
                 if each.frames:
                     continue
                 try:
-                    hungry[number] = checked_samples("transcribe", next(each.blocks))
+                    blocks[number] = checked_samples("transcribe", next(each.blocks))
                 except (StopIteration, OSError, ValueError) as end:
-                    yield from ((number, word) for word in each.words(each.finder.finish()))
+                    yield from ((number, word) for word in each.words(is_over=True))
                     del active[number]
                     yield number, None if isinstance(end, StopIteration) else end
-            hear(mimi, [active[number] for number in hungry], [*hungry.values()])
+            encode_input(mimi, [active[number] for number in blocks], [*blocks.values()])
             ready = {number: each for number, each in active.items() if each.frames}
             advance(lm, [*ready.values()])
             for number, each in ready.items():
-                yield from ((number, word) for word in each.words(each.finder.add(each.token)))
+                yield from ((number, word) for word in each.words(is_over=False))
     except KeyboardInterrupt:
         for number, each in active.items():
-            yield from ((number, word) for word in each.words(each.finder.finish()))
+            yield from ((number, word) for word in each.words(is_over=True))
         raise

@@ -157,6 +157,21 @@ def test_quantizing_is_done_once_and_again_when_the_source_changes(tmp_path, mon
     assert {matrix.format for matrix in matrices} == {"q8_0"}
 
 
+def test_quantizing_is_done_again_when_a_shard_in_a_subfolder_changes(tmp_path):
+    folder, options = copy(tmp_path / "model"), {"quantize": "q8_0", "cache": tmp_path / "cache"}
+    (folder / "shards").mkdir()
+    shard = (folder / "model.safetensors").rename(folder / "shards/all.safetensors")
+    tensors = {name: tensor.copy() for name, tensor in nmm.load(shard).items()}
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "shards/all.safetensors")}))
+    MoshiLm.load(index, **options)
+    tensors["text_linear.weight"][:] = 0
+    nmm.save(shard, tensors)
+    assert not np.asarray(
+        MoshiLm.load(index, **options)._stored.entries["text_linear.weight"]()
+    ).any()
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, caplog):
     (tmp_path / "file").touch()
     with caplog.at_level(logging.WARNING):
@@ -208,7 +223,7 @@ def test_bad_arguments_are_refused_before_any_file_is_read():
     for error, message, options in [
         (ValueError, "unknown format 'q9'", {"quantize": "q9"}),
         (TypeError, "gpu must be a Gpu", {"gpu": True}),
-        (TypeError, "exact must be bool", {"exact": "yes"}),
+        (TypeError, "exact must be True or False", {"exact": "yes"}),
         (TypeError, "filename must be a str", {"filename": 0}),
     ]:
         with pytest.raises(error, match=message):

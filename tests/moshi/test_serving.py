@@ -287,8 +287,8 @@ def test_it_says_when_it_cannot_keep_up(serving, monkeypatch, caplog):
         await chat(client, np.tile(PCM, 2))
         assert (await (await client.get("/api/build_info")).json())["load"] > 1
 
-    hear = engine.hear
-    monkeypatch.setattr(engine, "hear", lambda *given: time.sleep(0.002) or hear(*given))
+    encode = engine.encode_input
+    monkeypatch.setattr(engine, "encode_input", lambda *given: time.sleep(0.002) or encode(*given))
     serving("moshi", test)
     assert caplog.text.count("can't keep up") == 1
 

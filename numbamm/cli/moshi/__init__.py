@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..._errors import GpuUnavailableError
 from . import codec, serve, transcribe
 from . import run as run_model
 
@@ -22,5 +21,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     try:
         _COMMANDS[arguments.moshi_command].run(arguments)
-    except (ImportError, GpuUnavailableError) as error:  # the message says what to install
+    except ImportError as error:  # the message says what to install
         raise OSError(str(error)) from error

@@ -11,6 +11,7 @@ from ...io.files import printable
 from ...moshi.audio import AudioReader, check_output, writing_audio
 from ...moshi.mimi import Mimi
 from ...moshi.mimi.network import MOST_FRAMES
+from ..shared import add_selectors, selectors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default="kyutai/mimi", help="a file, a folder or a hub id (default: %(default)s)"
     )
-    parser.add_argument("--filename", help="which model of a folder or a repository")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    add_selectors(parser)
     parser.add_argument(
         "--codebooks", type=int, default=8, help="codes in a frame, 1 to 32 (default: %(default)s)"
     )
@@ -29,12 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     check_output(arguments.output, arguments.input)  # before any download
     with AudioReader(arguments.input) as audio:
-        mimi = Mimi.load(
-            arguments.model,
-            arguments.codebooks,
-            filename=arguments.filename,
-            revision=arguments.revision,
-        )
+        mimi = Mimi.load(arguments.model, arguments.codebooks, **selectors(arguments))
         mimi.decode(mimi.encode(np.zeros(1)))  # compiles the kernels, off the clock
         stream, rate, size = mimi.stream(), mimi.sample_rate, mimi.frame_size
         total = audio.seconds and math.ceil(audio.seconds * rate / size)

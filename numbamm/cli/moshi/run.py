@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from ...io.files import printable
 from ...moshi import LogitsProcessor, Mimi, MoshiGenState, MoshiLm
+from ...moshi.architecture import Sampling
 from ...moshi.audio import AudioReader, check_output, writing_audio
 from ...moshi.mimi.network import MOST_FRAMES
-from ...moshi.recording import MOST_TRAILING_FRAMES, converse
+from ...moshi.recording import MOST_TRAILING_FRAMES, blocks_for, converse
 from ...moshi.state import END_OF_TEXT
 from ...moshi.words import Word, WordFinder
-from .model import add_model, load_codec, load_model
+from .model import add_model, load_codec, load_model, warm_up
 
 _MOST_SILENCE = 3600
 
@@ -38,11 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         check_output(arguments.output, arguments.input)  # before any download
     with AudioReader(arguments.input) as audio, contextlib.ExitStack() as stack:
         lm, state, mimi = _load(arguments)
-        model, size = (
-            lm._stored.architecture,
-            mimi.frame_size * (1 if audio.is_live else MOST_FRAMES),
-        )
-        tokens = converse(lm, state, mimi, audio.blocks(mimi.sample_rate, size), arguments.silence)
+        model = lm._stored.architecture
+        tokens = converse(lm, state, mimi, blocks_for(mimi, audio), arguments.silence)
         if arguments.output is not None:
             write = stack.enter_context(writing_audio(arguments.output, mimi.sample_rate))
             tokens = _speaking(tokens, state, mimi, write)
@@ -55,10 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
                 _print_words(progress, WordFinder(lm, frame_rate, model.prefix_seconds))
             else:
                 _print_text(progress, lm)
-    if (
-        model.model_type == "hibiki"
-        and END_OF_TEXT not in state.text_tokens()[-MOST_TRAILING_FRAMES:]
-    ):
+    has_ended = END_OF_TEXT in state.text_tokens()[-MOST_TRAILING_FRAMES:]
+    if model.model_type == "hibiki" and not has_ended:
         print("the translation did not end by itself, and was cut off", file=sys.stderr)
     frames, taken = state.step_idx(), time.perf_counter() - start
     print(
@@ -75,20 +71,15 @@ def _load(arguments: argparse.Namespace) -> tuple[MoshiLm, MoshiGenState, Mimi]:
     if arguments.output is not None and not model.slices:
         raise ValueError("this model only transcribes: leave OUT out, and redirect the text")
     mimi = load_codec(arguments, lm)
+    warm_up(lm, config, mimi)
 
-    def samplers() -> Iterator[LogitsProcessor]:
-        for number, (usual, top_k) in enumerate([model.text_sampling, model.audio_sampling]):
-            seed = None if arguments.seed is None else arguments.seed + number
-            temperature = usual if arguments.temperature is None else arguments.temperature
-            yield LogitsProcessor(temperature, top_k, seed)
+    def sampler(usual: Sampling, number: int) -> LogitsProcessor:
+        seed = None if arguments.seed is None else arguments.seed + number
+        temperature = usual.temperature if arguments.temperature is None else arguments.temperature
+        return LogitsProcessor(temperature, usual.top_k, seed)
 
-    text, audio = samplers()
-    state = MoshiGenState(None, text, audio, config)
-    # The kernels compile here, off the clock.
-    mimi.decode(mimi.encode(np.zeros(1)))
-    state.step(lm, config.text_start_token, [0] * config.input_audio_codebooks)
-    state.reset(lm, None, *samplers())
-    return lm, state, mimi
+    text, audio = sampler(model.text_sampling, 0), sampler(model.audio_sampling, 1)
+    return lm, MoshiGenState(None, text, audio, config), mimi
 
 
 def _speaking(

@@ -4,12 +4,9 @@ import argparse
 import os
 import sys
 
-import numpy as np
-
 from ..._checks import integer_within
-from ...moshi import LogitsProcessor, MoshiGenState
 from ...moshi.audio import require_extra
-from .model import add_model, load_codec, load_model
+from .model import add_model, load_codec, load_model, warm_up
 
 _KEY = "NUMBAMM_SERVER_KEY"
 
@@ -35,13 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     port = integer_within("serve", "--port", arguments.port, 0, 65535)
     with app.listen(host, port) as socket:  # a port that is taken shows before the model loads
         lm, config = load_model(arguments)
-        mimi, sampler = load_codec(arguments, lm), LogitsProcessor()
-        # The kernels compile here, before any client waits for them.
-        silence = [np.zeros(mimi.frame_size)] * 2
-        mimi.decode(mimi.encode_many([mimi.stream(), mimi.stream()], silence)[0])
-        state = MoshiGenState(None, sampler, sampler, config)
-        state.step(lm, config.text_start_token, [0] * config.input_audio_codebooks)
-        del state
+        mimi = load_codec(arguments, lm)
+        warm_up(lm, config, mimi, streams=2)
         address = f"http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}"
         print(f"Serving {lm.model_type} at {address} with {slots} slots", file=sys.stderr)
         app.serve(app.make_app(lm, mimi, config, slots, key), socket)

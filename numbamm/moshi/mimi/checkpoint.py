@@ -34,11 +34,7 @@ _ANY = None  # in a wanted shape
 _loader = Loader(CPU)
 
 
-def read_network(stored: Contents, config: Config, codebooks: int) -> Network:
-    return _Reader(stored, config).network(codebooks)
-
-
-class _Reader:
+class NetworkReader:
     def __init__(self, stored: Contents, config: Config) -> None:
         tensors = stored.tensors
         self._tensors, self._config = TensorReader(stored.path, tensors), config

@@ -1,15 +1,17 @@
 """`Mimi`: the codec's weights, and whole clips."""
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ..._checks import as_columns, check_type, integer
-from .checkpoint import read_network
+from ..._checks import as_columns, check_type, integer, integer_within
+from ...nn.programs import Programs
+from .checkpoint import NetworkReader
 from .network import Codes, Network, Rows
-from .passes import Passes
+from .passes import Program
 from .source import open_mimi
 from .stream import MimiStream, decode, encode
 
@@ -32,7 +34,8 @@ class Mimi:
     def __init__(self, network: Network) -> None:
         if not isinstance(network, Network):
             raise TypeError("Mimi: get one from Mimi.load(path_or_hub_id)")
-        self._network, self._passes = network, Passes(network)
+        self._network = network
+        self._programs = Programs(functools.partial(Program, network), most=16)
 
     @classmethod
     def load(
@@ -59,10 +62,8 @@ class Mimi:
         FormatError
             The checkpoint is damaged, is not Mimi's, or has a setting that isn't supported.
         """
-        codebooks = integer("Mimi.load", "codebooks", codebooks)
-        if codebooks < 1:
-            raise ValueError(f"Mimi.load: codebooks must be at least 1, got {codebooks}")
-        return cls(read_network(*open_mimi(path_or_hub_id, filename, revision), codebooks))
+        codebooks = integer_within("Mimi.load", "codebooks", codebooks, 1)
+        return cls(NetworkReader(*open_mimi(path_or_hub_id, filename, revision)).network(codebooks))
 
     @property
     def sample_rate(self) -> int:
@@ -109,7 +110,7 @@ class Mimi:
         count = most if codebooks is None else integer("Mimi.stream", "codebooks", codebooks)
         if not 1 <= count <= most:
             raise ValueError(f"Mimi.stream: codebooks must be 1 to the {most} loaded, got {count}")
-        return MimiStream(self._passes, count)
+        return MimiStream(self._network, self._programs, count)
 
     def __repr__(self) -> str:
         return f"<Mimi with {self.codebooks} codebooks>"
@@ -118,6 +119,6 @@ class Mimi:
         members, given = as_columns(call, {"streams": streams, **inputs})
         for stream in members:
             check_type(call, "each of streams", stream, MimiStream)
-        if len({stream for stream in members if stream._passes is self._passes}) < len(members):
+        if len({stream for stream in members if stream._network is self._network}) < len(members):
             raise ValueError(f"{call}: the streams must be this codec's, and each given once")
         return members, given

@@ -1,6 +1,5 @@
 """Taking some frames of some streams through one direction of Mimi, in one pass."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...device.choice import CPU
-from ...nn.programs import Programs
 from .network import Memory, Network, Recipe
 
 
-class _Program:
+class Program:
+    """The steps and buffers for one shape of pass. It gives each stream's result."""
+
     def __init__(
         self, network: Network, encodes: bool, streams: int, frames: int, codebooks: int
     ) -> None:
@@ -34,23 +34,3 @@ class _Program:
         self._run()
         self._recipe.remember(memories, self._frames)
         return np.array(self._result)
-
-
-class Passes:
-    """A network's programs, which its streams share."""
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self._programs = Programs(functools.partial(_Program, network), most=16)
-
-    def run(
-        self,
-        encodes: bool,
-        frames: int,
-        codebooks: int,
-        memories: Sequence[Memory],
-        sources: Sequence[NDArray[Any]],
-    ) -> NDArray[Any]:
-        """Each stream's result, from as many frames of its samples or codes."""
-        with self._programs.borrow(encodes, len(memories), frames, codebooks) as program:
-            return program(memories, sources)

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..._integers import ceildiv
+from ...nn.programs import Programs
 from ...ops.arguments import as_array, as_float_array
-from .network import MOST_FRAMES, Codes, Memory, Rows
-from .passes import Passes
+from .network import MOST_FRAMES, Codes, Memory, Network, Rows
+from .passes import Program
 
 _LOUDEST = 1e6  # far above any audio, and far enough below what would overflow a layer
 
@@ -35,8 +36,8 @@ class MimiStream:
     ((8, 1), (1920,), (8, 1))
     """
 
-    def __init__(self, passes: Passes, codebooks: int) -> None:
-        self._passes, self._network, self._codebooks = passes, passes.network, codebooks
+    def __init__(self, network: Network, programs: Programs[Program], codebooks: int) -> None:
+        self._network, self._programs, self._codebooks = network, programs, codebooks
         self._encoding, self._decoding = threading.Lock(), threading.Lock()
         self.reset()
 
@@ -91,9 +92,8 @@ def encode(
         start, end = first * size, len(waiting) + len(given[place]) if stop is None else stop * size
         parts = waiting[start:end], given[place][max(start - len(waiting), 0) : end - len(waiting)]
         joined = np.concatenate(parts, dtype=np.float32, casting="unsafe")
-        return (
-            np.pad(joined, (0, missing)) if (missing := end - start - len(joined)) > 0 else joined
-        )
+        missing = end - start - len(joined)
+        return np.pad(joined, (0, missing)) if missing > 0 else joined
 
     with _holding([stream._encoding for stream in streams]):
         results = []
@@ -140,7 +140,8 @@ def _convert(
             stop = min(first + max(MOST_FRAMES // len(places), 1), *(totals[n] for n in places))
             memories = [streams[n]._encoder if encodes else streams[n]._decoder for n in places]
             pieces = [source(n, first, stop) for n in places]
-            made = streams[0]._passes.run(encodes, stop - first, codebooks, memories, pieces)
+            with streams[0]._programs.borrow(encodes, len(places), stop - first, codebooks) as run:
+                made = run(memories, pieces)
             for n, piece in zip(places, made, strict=True):
                 results[n][..., first * size : stop * size] = piece
             first = stop
@@ -159,10 +160,8 @@ def checked_samples(call: str, pcm: ArrayLike) -> NDArray[Any]:
     if samples.ndim != 1:
         raise ValueError(f"{call}: pcm must be mono, of shape (samples,), got {samples.shape}")
     with np.errstate(invalid="ignore"):
-        if (
-            samples.size
-            and not -_LOUDEST <= float(samples.min()) <= float(samples.max()) <= _LOUDEST
-        ):
+        least, most = float(samples.min(initial=0)), float(samples.max(initial=0))
+        if not -_LOUDEST <= least <= most <= _LOUDEST:
             place = np.argmin(np.abs(samples, dtype=np.float64) <= _LOUDEST)
             raise ValueError(
                 f"{call}: pcm must be finite and within {_LOUDEST:g} (full scale is 1), got"

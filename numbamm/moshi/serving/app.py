@@ -58,7 +58,7 @@ def make_app(
 
     async def say_goodbye(_app: web.Application) -> None:
         for conversation in engine.conversations:
-            conversation.outbox.put_nowait(Refusal("the server is stopping"))
+            conversation.refuse("the server is stopping")
 
     async def describe(_request: web.Request) -> web.Response:
         facts = {"version": __version__, "model": lm.model_type, "sample_rate": mimi.sample_rate}

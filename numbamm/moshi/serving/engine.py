@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from ..lm import MoshiLm
 from ..mimi import Mimi
 from ..mimi.stream import checked_samples
-from ..recording import Listener, Samples, advance, hear
+from ..recording import Listener, Samples, advance, encode_input
 from ..state import MoshiGenState
 
 MOST_QUEUED_SECONDS = 120
 _MOST_UNSENT = 64  # messages; past it a conversation waits for its client
 _WARNING_SECONDS = 30
 _PACE_TICKS = 25
+_SAMPLE_BYTES = 4
 _log = logging.getLogger("numbamm")
 
 
@@ -41,37 +42,38 @@ class Conversation(Listener):
         super().__init__(state, mimi)
         self.reply, self.outbox = reply, asyncio.Queue[bytes | Refusal]()
         self.voice = mimi.stream(state.config().generated_audio_codebooks or 1)
-        self.received = self.queued = 0  # samples
+        self.received = 0  # samples
         self.last_active = time.monotonic()
-        self._mimi, self._pieces = mimi, deque[Samples]()
+        self._mimi, self._waiting = mimi, bytearray()  # of float32 samples
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting) // _SAMPLE_BYTES
 
     def receive(self, pcm: NDArray[Any]) -> None:
         if self.queued + len(pcm) > MOST_QUEUED_SECONDS * self._mimi.sample_rate:
             raise Refusal(f"more than {MOST_QUEUED_SECONDS} s of audio are waiting; send it slower")
-        samples = checked_samples("the audio", pcm).astype(np.float32)
-        if (
-            self._pieces and len(self._pieces[-1]) < self._mimi.frame_size
-        ):  # or tiny ones would pile up
-            samples = np.concatenate([self._pieces.pop(), samples])
-        self._pieces.append(samples)
-        self.received, self.queued = self.received + len(pcm), self.queued + len(pcm)
+        self._waiting += checked_samples("the audio", pcm).astype(np.float32).tobytes()
+        self.received += len(pcm)
+
+    def refuse(self, reason: str) -> None:
+        self._waiting.clear()
+        self.outbox.put_nowait(Refusal(reason))
 
     def release(self) -> None:
         """Free the caches now. Tracebacks keep this object until a collection, which is rare."""
         del self.state, self.stream, self.voice, self.reply
-        self._pieces.clear()
+        self._waiting.clear()
 
     @property
     def is_ready(self) -> bool:
         return self.queued >= self._mimi.frame_size and self.outbox.qsize() < _MOST_UNSENT
 
     def next_frame(self) -> Samples:
-        size, samples = self._mimi.frame_size, self._pieces.popleft()
-        while len(samples) < size:
-            samples = np.concatenate([samples, self._pieces.popleft()])
-        self._pieces.appendleft(samples[size:])
-        self.queued, self.last_active = self.queued - size, time.monotonic()
-        return samples[:size]
+        size, self.last_active = self._mimi.frame_size * _SAMPLE_BYTES, time.monotonic()
+        frame = np.frombuffer(self._waiting[:size], np.float32)
+        del self._waiting[:size]
+        return frame
 
 
 class Engine:
@@ -139,7 +141,7 @@ class Engine:
     def _step(
         self, ready: list[Conversation], frames: list[Samples]
     ) -> dict[Conversation, Samples]:
-        hear(self.mimi, ready, frames)
+        encode_input(self.mimi, ready, frames)
         advance(self.lm, ready)
         said = {each: codes for each in ready if (codes := each.state.last_audio_frame())}
         spoken = self.mimi.decode_many([each.voice for each in said], [*said.values()])
@@ -154,5 +156,4 @@ def _refusing_on_failure(conversations: list[Conversation]) -> Iterator[None]:
     except Exception:
         _log.exception("a step failed")
         for each in conversations:
-            each.queued = 0
-            each.outbox.put_nowait(Refusal("the model failed; the server's log says why"))
+            each.refuse("the model failed; the server's log says why")

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,7 +36,7 @@ _LIMITS = {
 }
 
 
-class Protocol:
+class Protocol(ABC):
     greeting: bytes
 
     def __init__(self, engine: Engine, state: MoshiGenState) -> None:
@@ -44,15 +45,15 @@ class Protocol:
         self._opus: Any = None
         self._undecoded = 0
 
-    def receive(self, message: bytes) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def receive(self, message: bytes) -> None: ...
 
-    def reply(self, spoken: Samples | None) -> Iterator[bytes]:
-        raise NotImplementedError
+    @abstractmethod
+    def reply(self, spoken: Samples | None) -> Iterator[bytes]: ...
 
     @staticmethod
-    def error(text: str) -> bytes:
-        raise NotImplementedError
+    @abstractmethod
+    def error(text: str) -> bytes: ...
 
     def _receive_opus(self, data: bytes) -> None:
         self._opus = self._opus or sphn.OpusStreamReader(self._mimi.sample_rate)
@@ -127,8 +128,8 @@ class Asr(Protocol):
             case {"type": "Marker", "id": int(number)}:
                 if len(self._markers) == _MOST_MARKERS:
                     raise Refusal(f"more than {_MOST_MARKERS} markers are waiting")
-                heard = self.conversation.received // self._mimi.frame_size
-                self._markers.append((heard + self._finder.delay, number))
+                frames = self.conversation.received // self._mimi.frame_size
+                self._markers.append((frames + self._finder.delay, number))
             case _:
                 raise Refusal(
                     "a message must be Audio with pcm, OggOpus with data or Marker with id"
