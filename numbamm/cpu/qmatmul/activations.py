@@ -1,7 +1,7 @@
 """Rounding rows of x to int8, block by block, in the order in which tiles read them.
 
-Rows go in tiles, the last perhaps shorter. A tile's records are ordered by block and then by row,
-so a kernel reads one stream.
+Rows go in tiles and blocks in chunks, the last of each perhaps shorter. Records are ordered by
+chunk, tile, block and row, so a kernel reads one stream.
 """
 
 import operator
@@ -56,14 +56,19 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
 
     @tile
     def round_row(
-        row: Pointer,
+        x: Pointer,
+        index: Value,
+        rows: Value,
         columns: Value,
         records: Pointer,
-        stride: Value,
+        tile_rows: Value,
+        chunk: Value,
         outliers: Pointer,
         room: Value,
     ) -> tuple[Value, Value]:
         blocks, whole = ceildiv(columns, size), columns - columns % batch
+        row, top = x + index * columns, index - index % tile_rows
+        height, start = minimum(tile_rows, rows - top), Var(constant(0, np.intp))
         tail = stack(dtype, batch)  # the last values, padded with zeros
         with when(whole < columns):
             tail.store(constant(0, np.float32, batch))
@@ -73,6 +78,12 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
             padded = address_of(tail + (column - whole))
             address = where(column < whole, address_of(row + column), padded)
             return pointer_at(address, dtype).load(count)
+
+        def record_of(block: Value) -> Pointer:
+            """Blocks must come in order: `start` follows their chunk, which spares a division."""
+            start.value = where(block < start.value + chunk, start.value, block)
+            before = start.value * rows + top * minimum(chunk, blocks - start.value)
+            return records + (before + (block - start.value) * height + index - top) * record_size
 
         def scaled(values: Value) -> Value:
             return (values * multiplier).to(np.float32)
@@ -84,7 +95,7 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
         scaled_peaks = magnitude_bits(scaled(peaks.value.view(register_dtype(dtype))))
         segment = size // scheme_for(layout).segments
         count, limit = list_outliers(
-            lambda start: scaled(given(start, RUN)), columns, scaled_peaks, segment, outliers, room
+            lambda at: scaled(given(at, RUN)), columns, scaled_peaks, segment, outliers, room
         )
         for first in loop(blocks, step=batch // size):
             for line in range(0, batch, 64 // dtype.itemsize):  # the next row
@@ -93,9 +104,10 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
             fields = _round(layout, where(magnitude_bits(values) > limit, 0, values))
             for block in range(batch // size):
                 with when(first + block < blocks):
+                    record = record_of(first + block)
                     for offset, field in fields.items():
                         lanes = field.lanes * size // batch
-                        place = (records + (first + block) * stride + offset).cast(field.dtype)
+                        place = (record + offset).cast(field.dtype)
                         place.store(field[block * lanes : (block + 1) * lanes])
         return factor, count
 
@@ -112,16 +124,13 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
         columns: int,
         room: int,
         tile_rows: int,
+        chunk: int,
         step: int,
     ) -> None:
-        blocks = ceildiv(columns, size)
         for row in range(index * step, min((index + 1) * step, rows)):
-            top = row - row % tile_rows
-            first = records + (top * blocks + row - top) * record_size
-            stride = min(tile_rows, rows - top) * record_size
             listed = outliers + row * room * OUTLIER_BYTES
             factors[row], counts[row] = round_row(
-                x + row * columns, columns, first, stride, listed, room
+                x, row, rows, columns, records, tile_rows, chunk, listed, room
             )
 
     return task

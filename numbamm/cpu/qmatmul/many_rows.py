@@ -13,7 +13,19 @@ from .few_rows import most_packed_rows
 from .matrix_tile import add_by_unit
 from .operands import Expanded, expanded_block_bytes
 from .scheme import scheme_for
-from .sums import STREAMS, Cells, add_dots, add_segment, cells_of, group_dots, spare_cells, zero_sum
+from .sums import (
+    STREAMS,
+    Cells,
+    Sums,
+    add_dots,
+    add_segment,
+    cells_of,
+    group_dots,
+    spare_cells,
+    zero_sum,
+)
+
+_X_AHEAD = 2560  # bytes: more than a tile's records for any block
 
 
 def many_rows_tile(layout: Layout) -> Callable[..., Pointer]:
@@ -69,27 +81,34 @@ def _add_blocks(
     # The sums that change most often stay in registers, if there are enough beside the dots.
     has_room = 2 * len(stored) + panels * STRIPS + 2 <= isa.registers
     held = [Var(cell.value) for cell in stored] if has_room and layout.groups == 1 else []
+    # Otherwise a short segment is unrolled, so that its sums are neither cleared nor stored last.
+    is_unrolled = not has_room and scheme.segments > 1
+    share = ceildiv(rows * scheme.record_size, layout.groups)
+
+    def dots_of(strips: list[Expanded], group: Value | int, records: Pointer) -> Sums:
+        for line in range(0, share, 64):
+            (records + group * share + (_X_AHEAD + line)).prefetch()
+        prefetch()
+        return group_dots(layout, strips, group, records, rows)
+
     for block in loop(blocks):
         starts = [expanded + (block * panels + panel) * size for panel in range(panels)]
         strips = [Expanded(layout, start, strip) for start in starts for strip in range(STRIPS)]
         records = x + block * (rows * scheme.record_size)
         if layout.groups == 1:
-            prefetch()
-            dots = group_dots(layout, strips, 0, records, rows)
-            add_segment(layout, strips, 0, records, dots, held or stored)
+            add_segment(layout, strips, 0, records, dots_of(strips, 0, records), held or stored)
             continue
         for segment in loop(scheme.segments):
             sums: Cells = spare_cells(layout, spare, len(stored))
-            sums = [Var(zero_sum(layout)) for _ in sums] if has_room else sums
+            sums = [Var(zero_sum(layout)) for _ in sums] if has_room or is_unrolled else sums
             for cell, strip in zip(sums, strips * rows, strict=True):
                 cell.value = strip.start().view(np.int32) if scheme.pairs else zero_sum(layout)
-            first = segment * scheme.segment_groups
-            for group in loop(first + scheme.segment_groups, start=first):
-                prefetch()
-                dots = group_dots(layout, strips, group, records, rows)
-                more = add_dots(layout, strips, group, dots, (cell.value for cell in sums))
+            first, count = segment * scheme.segment_groups, scheme.segment_groups
+            for group in range(count) if is_unrolled else loop(count):
+                dots = dots_of(strips, first + group, records)
+                more = add_dots(layout, strips, first + group, dots, (cell.value for cell in sums))
                 for cell, value in zip(sums, more, strict=True):
-                    cell.value = value
+                    cell.value = isa.pin(value)
             add_segment(layout, strips, segment, records, [cell.value for cell in sums], stored)
     for cell, total in zip(stored, held, strict=False):
         cell.value = total.value

@@ -122,7 +122,7 @@ def _lines(layout: Layout, packed: Packed) -> Iterator[Value]:
             operands = interleave([*operands])
         if scheme.pairs:
             operands, excess = pair_weights(scheme, [*operands])
-            start -= excess.view(np.int32)
+            start -= scheme.dot.finish(excess, packed.scale(group) if layout.scales else None)
         yield from operands
         if layout.scales or layout.float_scale:
             yield packed.scale(group)

@@ -60,7 +60,7 @@ def plan_rounded(product: Product) -> Plan:
     # Whole tiles, because their rows share cache lines.
     step, parts = round_up(ceildiv(_ROUNDED_PER_TASK, columns), tile_rows), len(edges) - 1
     rounding = round_rows(layout, dtype).job(
-        ceildiv(rows, step), x, *rounded, rows, columns, room, tile_rows, step
+        ceildiv(rows, step), x, *rounded, rows, columns, room, tile_rows, chunk, step
     )
     multiplying = _multiply(layout).job(
         parts * ceildiv(rows, row_step),
@@ -192,7 +192,7 @@ def _multiply(layout: Layout) -> Task:
                     for row_tile in range(passes):
                         row = top + row_tile * tile_rows
                         height = min(tile_rows, bottom - row)
-                        x = records + (row * blocks + start * height) * record_size
+                        x = records + (start * rows + row * length) * record_size
                         sums = totals + stream * TOTALS_STRIDE + (row - top) * PANEL_ROWS
                         if start == 0:
                             _clear(sums, height, at_once)

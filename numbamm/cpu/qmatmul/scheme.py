@@ -33,8 +33,7 @@ class Scheme:
         self.spans = layout.group_size // dot.span  # in a group
         self.steps = layout.group_size // 4 * dot.operands_per_word  # in a group
         self.minimum_pairs = layout.groups // 2 if layout.minimums else 0
-        # In a group. Where groups have scales, those take the spare units.
-        self.pairs = 0 if layout.scales or layout.float_scale else dot.pairs
+        self.pairs = () if layout.float_scale else dot.pairs
         self.peak = (255 - int(highest - lowest)) // 2 if self.pairs else 127  # of rounded x
         # A sum is a float already if it starts from the bits of `SHIFTER`, which spares an adder.
         # Taking `SHIFTER * d` off again is exact only if `d` has fewer digits than a float32.

@@ -17,7 +17,7 @@ from ...formats.panels import PANEL_ROWS
 from ..simd import Pointer, Value, Var, constant, isa
 from ..strips import LANES, STRIPS
 from .operands import Expanded
-from .pairs import add_pair
+from .pairs import pair_factors
 from .scheme import SHIFTER, Scheme, scheme_for
 from .squares import square_dots
 
@@ -80,7 +80,7 @@ def _span_dots(
 ) -> Sums:
     scheme, is_expanded = scheme_for(layout), isinstance(strips[0], Expanded)
     dot, steps = scheme.dot, scheme.steps // scheme.spans
-    pairs = scheme.pairs * is_expanded
+    pairs = scheme.pairs if is_expanded else ()
     records = [x + row * scheme.record_size for row in range(rows)]
     starts = [constant(0, np.uint32, LANES)] * rows
     if pairs or dot.offset:
@@ -111,20 +111,20 @@ def _add_steps(
     partials: list[list[Value]],
     rows: list[Iterator[Value]],
     operand: Callable[[int, int], Value],
-    pairs: int,
+    pairs: Sequence[int],
 ) -> None:
-    """Add a span's products to each row's partial sums, the first steps in pairs."""
+    """Add a span's products to each row's partial sums."""
     operand = functools.cache(operand)  # decoded at the last moment, to spare registers
-    for step in range(0, 2 * pairs, 2):
+    for first in range(scheme.steps // scheme.spans):
+        if first - 1 in pairs:
+            continue
+        steps = range(first, first + 1 + (first in pairs))
         for row, partial in zip(rows, partials, strict=True):
-            x = [next(row), next(row)]
+            x = [next(row) for _ in steps]
             for strip, total in enumerate(partial):
-                weights = [operand(strip, step), operand(strip, step + 1)]
-                partial[strip] = add_pair(scheme, total, weights, x)
-    for step in range(2 * pairs, scheme.steps // scheme.spans):
-        for activations, partial in zip(map(next, rows), partials, strict=True):
-            for strip, total in enumerate(partial):
-                partial[strip] = isa.pin(scheme.dot.add(total, operand(strip, step), activations))
+                weights = [operand(strip, step) for step in steps]
+                factors = pair_factors(weights, x) if first in pairs else (*weights, *x)
+                partial[strip] = isa.pin(scheme.dot.add(total, *factors))
 
 
 def add_segment(

@@ -38,15 +38,15 @@ class ByteDot:
     """Sums of products of small integer weights and int8 activations, four to a 32-bit lane.
 
     A sum over `span` columns is `start`, then `add` for each operand in turn, then `finish`. It is
-    exact. Weights are given as bytes with `offset` added. Where it pays, so many `pairs` of a
-    span's steps take one `add` each, as `qmatmul.pairs` describes.
+    exact. Weights are given as bytes with `offset` added. Each step that `pairs` names shares one
+    `add` with the next, as `qmatmul.pairs` describes.
     """
 
     operands_per_word = 1
     by_squares = False  # whether `add_square` beats `add`
     unscaled_unit = 1.0  # what `finish` counts in when it has no scale
 
-    def __init__(self, span: int, offset: int = 0, pairs: int = 0) -> None:
+    def __init__(self, span: int, offset: int = 0, pairs: Sequence[int] = ()) -> None:
         self.span, self.offset, self.pairs = span, offset, pairs
 
     def weights(self, words: Value) -> list[Value]:
