@@ -15,6 +15,7 @@ STRIPS = PANEL_ROWS // LANES
 # Processors interleave the first halves of every 16 bytes in one step, and the rest in another.
 _STAGED_ORDER = sorted(range(isa.vector_bytes), key=lambda byte: byte % 16 // 8)
 _STAGED_AHEAD = 2  # words of indices, so that no look-up waits for its store
+_WORDS_AT_ONCE = 4  # of indices, that share a pass over a table
 
 
 class Strip:
@@ -45,10 +46,13 @@ class Strip:
     ) -> Value:
         word, byte = divmod(index, 4)
         if isa.permutes_bytes:
-            if (field, word) not in self._entries:
-                high_bytes = high(self, word) if high else None
-                self._entries[field, word] = isa.look_up(table, self.word(field, word), high_bytes)
-            return self._entries[field, word][byte]
+            run, place = divmod(index, 4 * _WORDS_AT_ONCE)
+            if (field, run) not in self._entries:
+                words = range(run * _WORDS_AT_ONCE, (run + 1) * _WORDS_AT_ONCE)
+                low = [self.word(field, word) for word in words]
+                above = [high(self, word) if high else low[0] & 0 for word in words]
+                self._entries[field, run] = isa.look_up(table, low, above)
+            return self._entries[field, run][place]
         places = range(byte, 4 * LANES, 4)
         if high is None:
             return isa.gather(table, self.field(field, word).cast(np.uint8), places)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ...codegen.values import Value, call, constant, where
+from ...codegen.control import Var, loop
+from ...codegen.values import Value, builder, call, constant, ir_type, table_address, where
 from .avx512 import Avx512
 
 
@@ -14,23 +15,20 @@ class Avx512Vbmi(Avx512):
     features: tuple[str, ...] = (*Avx512.features, "avx512vbmi")
     permutes_bytes = True
 
-    def look_up(self, table: NDArray[np.uint32], low: Value, high: Value | None) -> list[Value]:
-        """All 64 at once. Half of an entry's bits are always clear, so it is held in two bytes."""
+    def look_up(self, table: NDArray[np.uint32], low: list[Value], high: list[Value]) -> list[Value]:
+        """Half of an entry's bits are always clear, so it is held in two bytes."""
         front, back = np.split(table, 2)
-        if high is not None and len(set(differences := (front ^ back).tolist())) == 1:
+        if len(table) > 256 and len(set(differences := (front ^ back).tolist())) == 1:
             top = len(front) >> 8  # this bit of an index only flips the same bits of any entry
-            entries = self.look_up(front, low, high & (top - 1) * 0x01010101)
-            flipped = (high & top << 8 * byte != 0 for byte in range(4))
+            entries = self.look_up(front, low, [word & (top - 1) * 0x01010101 for word in high])
+            flipped = (word & top << 8 * byte != 0 for word in high for byte in range(4))
             return [where(f, e ^ differences[0], e) for f, e in zip(flipped, entries, strict=True)]
         used = int(np.bitwise_or.reduce(table.view(np.uint8)))
         shift = next(shift for shift in range(1, 8) if not used & used << shift)
         assert used << shift < 256
-        indices = [each.view(np.uint8) for each in (low, high) if each is not None]
         by_byte = table.view(np.uint8).reshape(-1, 4).T
-        first, second = (
-            _permute(by_byte[byte] | by_byte[byte + 1] << shift, *indices) for byte in (0, 2)
-        )
-        return [entry & used * 0x01010101 for entry in _entries(first, second, shift)]
+        found = _permute(by_byte[0::2] | by_byte[1::2] << shift, low, high)
+        return [entry & used * 0x01010101 for pair in found for entry in _entries(*pair, shift)]
 
     def small_floats(self, magnitudes: NDArray[np.float32], word: Value) -> list[Value]:
         """Look up the two bytes of each bfloat16, and move them to the top of their lane."""
@@ -52,17 +50,28 @@ def _permute_pair(table: list[Value], indices: Value) -> Value:
     return call("llvm.x86.avx512.vpermi2var.qi.512", np.uint8, 64, front, indices, back)
 
 
-def _permute(table: NDArray[np.uint8], low: Value, high: Value | None = None) -> Value:
-    """Look up bytes in a table of 256, or of a power of two times as many."""
-    if len(table) > 256:
-        assert high is not None
-        front, back = (_permute(half, low, high) for half in np.split(table, 2))
-        return where(high & len(table) >> 9 != 0, back, front)
-    found, is_back = low, low.view(np.int8) < 0
-    # A permute reaches 128 entries, and replaces only those indices that are its own.
-    for mine, entries in zip((~is_back, is_back), np.split(table, 2), strict=True):
-        found = where(mine, _permute_pair(_halves(entries), found), found)
-    return found
+def _permute(tables: NDArray[np.uint8], low: list[Value], high: list[Value]) -> list[list[Value]]:
+    """For each word of indices, its bytes from each of two tables.
+
+    A permute reaches a page of 128 entries, and replaces only the indices that lie in that page.
+    Loading a page takes as long as using it, so all the words share it.
+    """
+    indices = [word.view(np.uint8) for word in low]
+    pages = [i >> 7 | (word << 1).view(np.uint8) for i, word in zip(indices, high, strict=True)]
+    found = [[Var(index), Var(index)] for index in indices]
+    count = tables.shape[1] // 128
+    for page in loop(count) if count > 4 else (constant(n, np.intp) for n in range(count)):
+        entries = [[_vector(table, 2 * page + half) for half in (0, 1)] for table in tables]
+        for numbers, pair in zip(pages, found, strict=True):
+            is_here = numbers == page.to(np.uint8)
+            for halves, each in zip(entries, pair, strict=True):
+                each.value = where(is_here, _permute_pair(halves, each.value), each.value)
+    return [[each.value for each in pair] for pair in found]
+
+
+def _vector(table: NDArray[np.uint8], index: Value) -> Value:
+    vectors = builder().bitcast(table_address(table), ir_type(np.uint8, 64).as_pointer())
+    return Value(builder().load(builder().gep(vectors, [index.ir])), np.uint8)
 
 
 def _entries(first: Value, second: Value, shift: int) -> Iterator[Value]:

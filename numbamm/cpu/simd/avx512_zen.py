@@ -11,5 +11,5 @@ class Avx512Zen(Avx512Vbmi):
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         """Pairs keep all four busy, if plain steps part them. Wide codes leave x too little room."""
-        pairs = range(0, group_size // 4 - 1, 3) if highest - lowest < 32 else ()
+        pairs = range(0, group_size // 4, 4) if highest - lowest < 32 else ()
         return VnniDot(group_size, -lowest, pairs)

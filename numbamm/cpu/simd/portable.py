@@ -142,12 +142,13 @@ class Portable:
         """`table[indices[place]]` for each lane's place. The indices are uint8 or uint16."""
         return _entries(table, [indices[place] for place in places])
 
-    def look_up(self, table: NDArray[np.uint32], low: Value, high: Value | None) -> list[Value]:
-        """The entries that each of the lanes' four bytes pick, with those of `high` above them."""
-        indices = [low >> shift & 255 for shift in range(0, 32, 8)]
-        if high is not None:
-            indices = [index | (high >> 8 * n & 255) << 8 for n, index in enumerate(indices)]
-        return [self.take(table, index) for index in indices]
+    def look_up(self, table: NDArray[np.uint32], low: list[Value], high: list[Value]) -> list[Value]:
+        """The entries that the four bytes of each word pick, with those of `high` above them."""
+        return [
+            self.take(table, bottom >> shift & 255 | (top >> shift & 255) << 8)
+            for bottom, top in zip(low, high, strict=True)
+            for shift in range(0, 32, 8)
+        ]
 
     def small_floats(self, magnitudes: NDArray[np.float32], word: Value) -> list[Value]:
         """The lanes' four bytes as floats: each is a sign, and an index to 128 bfloat16 values."""
