@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._integers import ceildiv
 from ...formats.layout import Layout
-from ...formats.panels import panel_block_bytes
+from ...formats.panels import PANEL_ROWS, panel_block_bytes
 from ..simd import Pointer, Value, Var, cases, constant, isa, loop, tile
 from ..strips import STRIPS
 from .few_rows import most_packed_rows
@@ -15,6 +15,7 @@ from .operands import Expanded, expanded_block_bytes
 from .scheme import scheme_for
 from .sums import (
     STREAMS,
+    TOTALS_STRIDE,
     Cells,
     Sums,
     add_dots,
@@ -83,6 +84,8 @@ def _add_blocks(
     held = [Var(cell.value) for cell in stored] if has_room and layout.groups == 1 else []
     # Otherwise a short segment is unrolled, so that its sums are neither cleared nor stored last.
     is_unrolled = not has_room and scheme.segments > 1
+    for cell in range(rows * panels):  # the next tile's totals
+        (totals + (cell % panels * TOTALS_STRIDE + (rows + cell // panels) * PANEL_ROWS)).prefetch()
     share = ceildiv(rows * scheme.record_size, layout.groups)
 
     def dots_of(strips: list[Expanded], group: Value | int, records: Pointer) -> Sums:

@@ -8,6 +8,17 @@ from ..simd import Pointer, Value, Var, loop, maximum, minimum, stack, tile, whe
 
 
 @tile
+def prefetch_results(
+    out: Pointer, dtype_code: Value, top: Value, rows: Value, left: Value, width: Value
+) -> None:
+    """Ask for the lines that some rows' results for a panel will go to."""
+    for floats in typed(out, dtype_code):
+        for row in loop(top + rows, start=top):
+            for column in 0, PANEL_ROWS - 1:
+                (floats + (row * width + left + column)).prefetch(level=2)
+
+
+@tile
 def store_results(
     totals: Pointer,
     factor: Value,

@@ -33,7 +33,7 @@ from .matrix_tile import unit_for
 from .operands import expand_block, expanded_block_bytes
 from .outliers import OUTLIER_BYTES, add_outlier, most_outliers
 from .product import Product
-from .results import store_results
+from .results import prefetch_results, store_results
 from .scheme import scheme_for
 from .sums import STREAMS, TASK_ROWS, TOTALS_STRIDE
 
@@ -196,18 +196,20 @@ def _multiply(layout: Layout) -> Task:
                         sums = totals + stream * TOTALS_STRIDE + (row - top) * PANEL_ROWS
                         if start == 0:
                             _clear(sums, height, at_once)
+                        ending = taken * is_last  # the panels whose results are stored now
+                        for place in range(ending * (passes > 1)):
+                            left = (lead + (stream + place) * apart) * PANEL_ROWS - skipped
+                            prefetch_results(out, dtype_code, row, height, left, width)
                         if is_packed:
                             few_rows(source, gap, streams, length, x, height, sums, spare)
                         else:
                             coming = many_rows(
                                 expanded, length, x, height, sums, spare, coming, gap, passes
                             )
-                        for place in range(taken * is_last):
+                        for place in range(ending):
                             panel = lead + (stream + place) * apart
-                            weights, left = (
-                                panels + panel * panel_size,
-                                panel * PANEL_ROWS - skipped,
-                            )
+                            weights = panels + panel * panel_size
+                            left = panel * PANEL_ROWS - skipped
                             for r in range(row, row + height):
                                 cell = sums + place * TOTALS_STRIDE + (r - row) * PANEL_ROWS
                                 listed = outliers + r * room * OUTLIER_BYTES

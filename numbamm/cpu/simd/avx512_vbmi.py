@@ -15,7 +15,9 @@ class Avx512Vbmi(Avx512):
     features: tuple[str, ...] = (*Avx512.features, "avx512vbmi")
     permutes_bytes = True
 
-    def look_up(self, table: NDArray[np.uint32], low: list[Value], high: list[Value]) -> list[Value]:
+    def look_up(
+        self, table: NDArray[np.uint32], low: list[Value], high: list[Value]
+    ) -> list[Value]:
         """Half of an entry's bits are always clear, so it is held in two bytes."""
         front, back = np.split(table, 2)
         if len(table) > 256 and len(set(differences := (front ^ back).tolist())) == 1:

@@ -142,7 +142,9 @@ class Portable:
         """`table[indices[place]]` for each lane's place. The indices are uint8 or uint16."""
         return _entries(table, [indices[place] for place in places])
 
-    def look_up(self, table: NDArray[np.uint32], low: list[Value], high: list[Value]) -> list[Value]:
+    def look_up(
+        self, table: NDArray[np.uint32], low: list[Value], high: list[Value]
+    ) -> list[Value]:
         """The entries that the four bytes of each word pick, with those of `high` above them."""
         return [
             self.take(table, bottom >> shift & 255 | (top >> shift & 255) << 8)
