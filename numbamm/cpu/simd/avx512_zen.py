@@ -10,6 +10,6 @@ class Avx512Zen(Avx512Vbmi):
     features = (*Avx512Vbmi.features, "sse4a")  # only AMD has it
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
-        """Pairs keep all four busy, if plain steps part them. Wide codes leave x too little room."""
+        """Pairs between plain steps keep all four busy. Wide codes leave x too little room."""
         pairs = range(0, group_size // 4, 4) if highest - lowest < 32 else ()
         return VnniDot(group_size, -lowest, pairs)
