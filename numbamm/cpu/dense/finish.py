@@ -8,6 +8,8 @@ from ..simd import Pointer, Value, Var, loop, when, where
 from .arithmetic import Arithmetic, DType, describe, ready_for, rounded
 from .routine import routine
 
+_ROWS_AHEAD = 8  # a block's rows are too short for the processor to prefetch them by itself
+
 
 @dataclass(frozen=True)
 class Writer:
@@ -63,6 +65,7 @@ def finish(
     whole = where(out_column == writer.stored.itemsize, columns - columns % lanes, 0)
     for row in loop(rows):
         for column in loop(whole, step=lanes):
+            (out + (row + _ROWS_AHEAD) * out_row + column * out_column).prefetch()
             write(row, column, lanes)
     # The rest goes one element at a time, along `out`'s shorter stride.
     downwards = (abs(out_row) < abs(out_column)) & (rows > 1)

@@ -63,7 +63,7 @@ def pack_lines(
                 word = minimum(first, whole_words - lanes)
                 runs = [start + word * (word_depth * size) for start in starts]
                 for run in runs:
-                    (run + line_stride * _AHEAD).prefetch()
+                    (run + line_stride * max(side, _AHEAD)).prefetch(level=2)
                 store([reader.along(run) for run in runs], line, word)
     with when((depth_stride != size) & (line_stride == size)):
         side = 1 if in_panels else lanes
