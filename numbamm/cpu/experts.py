@@ -13,12 +13,12 @@ from .kernel import Task, kernel
 from .plan import POOL, Plan, Workspace, arguments
 from .scheduler import FIRST_ARGUMENT, NULL, SCRATCH, WORK, new_bases, run_plan, words_at
 from .scheduler import POOL as POOL_BASE
-from .simd import Bytes, Floats, Int64s, Value, address_of, tile
+from .simd import Bytes, Floats, Int64s, address_of, tile
 from .transformer.vectors import exp
 
 # The numbers of rows for which an expert's product is planned. Others are sums of these.
 _BATCHES = np.array([*range(1, 33), 64, 128, 256])
-_address = tile(address_of)
+_address, _exp = tile(address_of), tile(exp)
 
 
 class Stack:
@@ -147,11 +147,6 @@ def _multiply() -> Task:
             done += batch
 
     return task
-
-
-@tile
-def _exp(x: Value) -> Value:
-    return exp(x)
 
 
 @kernel

@@ -39,7 +39,7 @@ def test_a_generic_processor():
     ("name", "chosen"),
     [
         ("amx-emulated", "product and (q8_0 or q4_k or q6_k)"),
-        ("avx512-zen-emulated", "product and q4_0 or fp8 or floats and q4_k or f4"),
+        ("avx512-zen-emulated", "product and (q4_0 or q4_k) or fp8 or floats and q4_k or f4"),
         ("avx-vnni-emulated", "q8_0"),
     ],
     ids=["amx", "avx512", "avx-vnni"],

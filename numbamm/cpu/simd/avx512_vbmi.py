@@ -35,7 +35,7 @@ class Avx512Vbmi(Avx512):
     def small_floats(self, magnitudes: NDArray[np.float32], word: Value) -> list[Value]:
         """Look up the two bytes of each bfloat16, and move them to the top of their lane."""
         codes, by_byte = word.view(np.uint8), magnitudes.view(np.uint8).reshape(-1, 4).T
-        low, high = (_permute_pair(_halves(by_byte[byte]), codes) for byte in (2, 3))
+        low, high = (_permute_pair(_page(by_byte[byte]), codes) for byte in (2, 3))
         high |= codes & 128
         is_top = constant([0, 0, 1, 1] * 16, np.uint8) != 0
         orders = ([(lane & ~3) + byte + 64 * (lane % 2) for lane in range(64)] for byte in range(4))
@@ -43,8 +43,12 @@ class Avx512Vbmi(Avx512):
         return [where(is_top, each, 0).view(np.float32) for each in moved]
 
 
-def _halves(table: NDArray[np.uint8]) -> list[Value]:
-    return [constant(half, np.uint8) for half in table.reshape(2, 64).tolist()]
+def _page(table: NDArray[np.uint8], number: Value | int = 0) -> list[Value]:
+    """The 128 entries that one permute reaches, as two vectors."""
+    emit = builder()
+    vectors = emit.bitcast(table_address(table), ir_type(np.uint8, 64).as_pointer())
+    places = (constant(half, np.intp) + 2 * number for half in (0, 1))
+    return [Value(emit.load(emit.gep(vectors, [place.ir])), np.uint8) for place in places]
 
 
 def _permute_pair(table: list[Value], indices: Value) -> Value:
@@ -55,25 +59,20 @@ def _permute_pair(table: list[Value], indices: Value) -> Value:
 def _permute(tables: NDArray[np.uint8], low: list[Value], high: list[Value]) -> list[list[Value]]:
     """For each word of indices, its bytes from each of two tables.
 
-    A permute reaches a page of 128 entries, and replaces only the indices that lie in that page.
-    Loading a page takes as long as using it, so all the words share it.
+    Each page replaces only the indices that lie in it. Loading a page takes longer than using it,
+    so all the words share it.
     """
     indices = [word.view(np.uint8) for word in low]
     pages = [i >> 7 | (word << 1).view(np.uint8) for i, word in zip(indices, high, strict=True)]
     found = [[Var(index), Var(index)] for index in indices]
     count = tables.shape[1] // 128
     for page in loop(count) if count > 4 else (constant(n, np.intp) for n in range(count)):
-        entries = [[_vector(table, 2 * page + half) for half in (0, 1)] for table in tables]
+        entries = [_page(table, page) for table in tables]
         for numbers, pair in zip(pages, found, strict=True):
             is_here = numbers == page.to(np.uint8)
             for halves, each in zip(entries, pair, strict=True):
                 each.value = where(is_here, _permute_pair(halves, each.value), each.value)
     return [[each.value for each in pair] for pair in found]
-
-
-def _vector(table: NDArray[np.uint8], index: Value) -> Value:
-    vectors = builder().bitcast(table_address(table), ir_type(np.uint8, 64).as_pointer())
-    return Value(builder().load(builder().gep(vectors, [index.ir])), np.uint8)
 
 
 def _entries(first: Value, second: Value, shift: int) -> Iterator[Value]:
