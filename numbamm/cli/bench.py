@@ -18,10 +18,10 @@ from ..formats.table import FORMATS
 from ..io import load
 from ..io.checkpoint import Checkpoint, entries_of
 from ..io.entries import Tensor
-from ..io.files import printable, quoted
+from ..io.files import printable
 from ..ops.array import QuantizedArray
 from ..ops.qmatmul import qmatmul
-from ..ops.quantize import quantize
+from ..ops.quantize import choose_layout, quantize
 from ..ops.threads import get_num_threads
 from .shared import DEFAULT_FORMATS, add_selectors, selectors
 
@@ -89,14 +89,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _formats(given: Sequence[str]) -> list[str]:
-    allowed = [name for name, format in FORMATS.items() if format.can_quantize]
-    names = list(dict.fromkeys(name.lower() for name in given))
-    for name in names:
-        if name not in (*allowed, "all"):
-            raise ValueError(
-                f"--format: can't quantize to {quoted(name)}; give all, or {', '.join(allowed)}"
-            )
-    return allowed if "all" in names else names
+    names = [choose_layout(name).name for name in given if name.lower() != "all"]
+    if len(names) < len(given):
+        return [name for name, format in FORMATS.items() if format.can_quantize]
+    return list(dict.fromkeys(names))
 
 
 def _matrices(arguments: argparse.Namespace) -> tuple[str, list[Matrix]]:

@@ -104,7 +104,7 @@ class _Parser:
     def _value(self) -> Any:
         kind = self._integer(_U32)
         if kind == STRING:
-            return self._string()
+            return self._strings(1)[0]
         return self._array(depth=1) if kind == ARRAY else self._numbers(kind, 1)[0]
 
     def _array(self, depth: int) -> list[Any] | NDArray[Any]:
@@ -128,16 +128,16 @@ class _Parser:
         size = self._integer(_U64)
         if not 0 < size <= _MAX_NAME_BYTES:
             raise self._refusal(f"a {what} has {size} bytes; 1 to {_MAX_NAME_BYTES} are allowed")
-        name = self._text(size)
+        name = self._data[self._skip(size) : self._position].decode("utf-8", "surrogateescape")
         if name in taken:
             raise self._refusal(f"the {what} {quoted(name)} appears twice")
         return name
 
-    def _string(self) -> str:
-        return self._text(self._integer(_U64))
-
     def _strings(self, count: int) -> list[str]:
-        """`_string`, many times. A vocabulary has so many that the calls would cost the most."""
+        """In one loop: a vocabulary has so many that a call for each would cost the most.
+
+        Some hold pieces of characters, and the escapes keep their bytes.
+        """
         data, size_at, end = self._data, _U64.unpack_from, self._position
         limit, strings = min(len(data), MAX_HEADER_BYTES), list[str]()
         for _ in range(count):
@@ -148,11 +148,6 @@ class _Parser:
             strings.append(data[start:end].decode("utf-8", "surrogateescape"))
         self._skip(end - self._position)  # raises if the loop broke off
         return strings
-
-    def _text(self, size: int) -> str:
-        start = self._skip(size)
-        # Some vocabularies hold pieces of characters. The escapes keep their bytes.
-        return self._data[start : start + size].decode("utf-8", "surrogateescape")
 
     def _count(self, what: str) -> int:
         count = self._integer(_U64)

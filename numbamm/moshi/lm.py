@@ -10,16 +10,19 @@ from numpy.typing import ArrayLike
 from .._checks import check_type, flag
 from ..codegen import cache as compile_cache
 from ..device.protocol import Device
-from ..formats.table import find_layout
 from ..io.files import as_path, quoted
+from ..io.folder import Folder, Source
+from ..io.loading import open_source
 from ..io.reader import TensorReader
 from ..nn.loader import Loader
 from ..nn.programs import Programs
 from ..ops.arguments import as_indices
 from ..ops.gpu import Gpu, device_of
+from ..ops.quantize import choose_layout
 from .batch import Batch
 from .mimi import Mimi
-from .opening import find_codec, open_model
+from .mimi.source import has_mimi
+from .opening import open_model
 from .stored import StoredModel
 from .tokenizer import Tokenizer
 from .weights import Weights
@@ -41,7 +44,7 @@ class MoshiLm:
     _stored: StoredModel
     _weights: Weights
     _batches: Programs[Batch]
-    _origin: tuple[str, str | None]  # where it was loaded from, and the revision
+    _source: Source
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("get a MoshiLm from MoshiLm.load")
@@ -85,18 +88,18 @@ class MoshiLm:
         exact = flag(call, "exact", exact)
         if not isinstance(cache, bool | str | os.PathLike):
             raise TypeError(f"{call}: cache must be a bool or a path, got {type(cache).__name__}")
-        layout = None if quantize is None else find_layout(call, quantize)
-        if layout and not layout.encodable:
-            raise ValueError(f"{call}: {layout.name} can be loaded and multiplied, but not made")
+        layout = None if quantize is None else choose_layout(quantize)
         device = device_of(call, gpu)
-        stored = open_model(folder_file_or_hub_id, filename, revision)
+        source, name = open_source(call, folder_file_or_hub_id, filename, revision)
+        if isinstance(source, Folder):  # the tokenizer and the codec may be read after a `chdir`
+            source.root = source.root.absolute()
+        stored = open_model(source, name)
         if layout:
             original, stored = stored, stored.quantized(layout.name)
             if stored.entries != original.entries and (folder := _cache_folder(cache)):
                 stored = stored.cached(folder, layout.name)
         lm = cls._of(stored, device, exact)
-        where = os.path.expanduser(os.fsdecode(folder_file_or_hub_id))
-        lm._origin = os.path.abspath(where) if os.path.exists(where) else where, revision
+        lm._source = source
         return lm
 
     @classmethod
@@ -157,8 +160,10 @@ class MoshiLm:
 
     @functools.cached_property
     def _own_codec(self) -> Mimi:
-        own, codebooks = find_codec(*self._origin), self._stored.architecture.codebooks
-        return Mimi.load(own or "kyutai/mimi", codebooks, revision=own and self._origin[1])
+        codebooks = self._stored.architecture.codebooks
+        if has_mimi(self._source):
+            return Mimi._read(self._source, None, codebooks)
+        return Mimi.load("kyutai/mimi", codebooks)
 
     def _spelling(self, token: int) -> bytes:
         model = self._stored.architecture

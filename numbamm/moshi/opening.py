@@ -1,6 +1,5 @@
 """Finding a language model's config, weights and tokenizer among its files."""
 
-import os
 import posixpath
 from functools import partial
 
@@ -10,7 +9,7 @@ from ..io.choice import choose
 from ..io.entries import Entry
 from ..io.files import quoted, refusal
 from ..io.folder import Source
-from ..io.loading import open_source, read_stored
+from ..io.loading import read_stored
 from ..io.settings import Settings
 from .architecture import Architecture
 from .companions import codec_pattern, named_file
@@ -27,10 +26,8 @@ _USUAL_TOKENIZER = "tokenizer_spm_32k_3.model"
 _MAX_TOKENIZER_BYTES = 1 << 27
 
 
-def open_model(
-    where: str | os.PathLike[str], filename: str | None, revision: str | None
-) -> StoredModel:
-    source, name = open_source("MoshiLm.load", where, filename, revision)
+def open_model(source: Source, name: str | None) -> StoredModel:
+    """The model whose weights are in the file `name`, or else the one that is found."""
     folder = posixpath.dirname(name or "")
     home, config = source, None
     if name is None:
@@ -48,15 +45,6 @@ def open_model(
     read_tokenizer = partial(_read_tokenizer, own, source, folder, architecture.config)
     hint = "" if config else "; with no config.json beside it, it is taken for Moshi 7B"
     return StoredModel(contents.path, architecture, entries, read_tokenizer, hint, home.shards)
-
-
-def find_codec(where: str, revision: str | None) -> str | None:
-    """What to give `Mimi.load` for the codec that comes with a model, if one does."""
-    source, name = open_source("load", where, None, revision)
-    config = source.settings("config.json")
-    if (config and config.get("mimi_name")) or any(map(codec_pattern, source.names())):
-        return where if name is None else os.path.dirname(where) or os.curdir
-    return None
 
 
 def _find_weights(source: Source, config: Settings | None) -> tuple[Source, str]:

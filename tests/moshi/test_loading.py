@@ -11,6 +11,7 @@ from numbamm.io.settings import Settings
 from numbamm.moshi import MoshiLm, stored
 from numbamm.moshi.architecture import Architecture
 from numbamm.moshi.tokenizer import Tokenizer
+from tests.mimi.cases import FIXTURES as CODECS
 from tests.moshi.cases import FIXTURES, check_against_kyutai
 from tests.moshi.tokenizers import tokenizer
 
@@ -212,6 +213,19 @@ def test_the_tokenizer_is_needed_only_for_text(tmp_path):
         lm.decode_text([49])
     with pytest.raises(ValueError, match="surrogate"):
         lm.encode_text("\udcff")
+
+
+def test_the_tokenizer_and_the_codec_are_found_after_a_chdir(tmp_path, monkeypatch):
+    folder = copy(tmp_path / "model", tokenizer_name="words.model", mimi_config_name="mimi.json")
+    (folder / "words.model").write_bytes(tokenizer(48))
+    shutil.copy(CODECS / "transformers/model.safetensors", folder / "mimi.safetensors")
+    shutil.copy(CODECS / "transformers/config.json", folder / "mimi.json")
+    monkeypatch.chdir(tmp_path)
+    lm = MoshiLm.load("model")
+    monkeypatch.chdir(folder)
+    lm.save(tmp_path / "saved.safetensors")
+    assert MoshiLm.load(tmp_path / "saved.safetensors").encode_text("fox") == lm.encode_text("fox")
+    assert lm._codec("test", None).frame_size == 20
 
 
 def test_a_character_may_take_several_tokens():

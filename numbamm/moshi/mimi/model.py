@@ -8,6 +8,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ..._checks import as_columns, check_type, integer, integer_within
+from ...io.folder import Source
+from ...io.loading import open_source
 from ...nn.programs import Programs
 from .checkpoint import NetworkReader
 from .network import Codes, Network, Rows
@@ -63,7 +65,11 @@ class Mimi:
             The checkpoint is damaged, is not Mimi's, or has a setting that isn't supported.
         """
         codebooks = integer_within("Mimi.load", "codebooks", codebooks, 1)
-        return cls(NetworkReader(*open_mimi(path_or_hub_id, filename, revision)).network(codebooks))
+        return cls._read(*open_source("Mimi.load", path_or_hub_id, filename, revision), codebooks)
+
+    @classmethod
+    def _read(cls, source: Source, name: str | None, codebooks: int) -> "Mimi":
+        return cls(NetworkReader(*open_mimi(source, name)).network(codebooks))
 
     @property
     def sample_rate(self) -> int:

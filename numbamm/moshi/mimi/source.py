@@ -1,22 +1,24 @@
 """Finding Mimi's weights and config, alone or among a language model's files."""
 
-import os
 import posixpath
 
 from ...io.choice import choose
 from ...io.entries import Contents
 from ...io.files import quoted
 from ...io.folder import Source
-from ...io.loading import open_source, read_stored
+from ...io.loading import read_stored
 from ...io.settings import Settings
 from ..companions import codec_pattern, named_file
 from .config import Config, kyutai_config, transformers_config
 
 
-def open_mimi(
-    where: str | os.PathLike[str], filename: str | None, revision: str | None
-) -> tuple[Contents, Config]:
-    source, name = open_source("Mimi.load", where, filename, revision)
+def has_mimi(source: Source) -> bool:
+    """Whether a language model's files hold a codec, or name one."""
+    settings = source.settings("config.json")
+    return bool(settings and settings.get("mimi_name")) or any(map(codec_pattern, source.names()))
+
+
+def open_mimi(source: Source, name: str | None) -> tuple[Contents, Config]:
     folder = posixpath.dirname(name or "")
     settings = source.settings(posixpath.join(folder, "config.json"))
     config = _config(source, folder, settings)  # first, so that what we refuse isn't downloaded
