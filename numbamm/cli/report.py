@@ -81,7 +81,7 @@ def _row(label: str, outcomes: Sequence[_Outcome]) -> list[str]:
 
 
 def _folded(names: Sequence[str]) -> list[str]:
-    """One line for many names that differ only in a run of layer numbers: blk.{0..29}.attn_q."""
+    """One line for many names that differ only in a layer's number: blk.{0..29}.attn_q."""
     families: dict[tuple[str, str], list[str]] = {}
     for name in names:
         match = re.search(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])", name)
@@ -90,7 +90,9 @@ def _folded(names: Sequence[str]) -> list[str]:
     lines = []
     for (head, tail), numbers in families.items():
         layers = sorted(int(number) for number in numbers if number)
-        if len(layers) == len(numbers) > 3 and layers[-1] - layers[0] == len(layers) - 1:
-            numbers = [f"{{{layers[0]}..{layers[-1]}}}"]
+        if len(layers) == len(numbers) > 3:
+            is_run = layers[-1] - layers[0] == len(layers) - 1
+            listed = f"{layers[0]}..{layers[-1]}" if is_run else ",".join(map(str, layers))
+            numbers = [f"{{{listed}}}"]
         lines += [printable(head + number + tail) for number in numbers]
     return lines

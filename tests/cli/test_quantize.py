@@ -95,11 +95,11 @@ def test_the_report_gives_the_error_that_gguf_finds(run, source, rng):
     assert f"q4_0 1 281,600 0.6 0.2 4.50 {error:.2%}" in " ".join(report.split())
 
 
-def test_a_run_of_layers_takes_one_line(run, source):
+def test_many_layers_take_one_line(run, source):
     names = [f"blk.{n}.a" for n in range(12)] + [f"blk.{n}.b" for n in (0, 1, 2, 4)]
     write_gguf(source, dict.fromkeys(names, np.ones((1, 32), "f4")))
     tensors, report = run("--format", "q4_k")
-    assert ":\n  blk.{0..11}.a\n  blk.0.b\n  blk.1.b\n  blk.2.b\n  blk.4.b\n" in report
+    assert ":\n  blk.{0..11}.a\n  blk.{0,1,2,4}.b\n" in report
     assert tensors.metadata["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
 
 
