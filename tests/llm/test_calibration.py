@@ -127,13 +127,19 @@ def test_threads_limits_numpys_too(tmp_path, text, monkeypatch, set_threads):
 
 
 def test_a_drift_that_the_inputs_explain_is_taken_into_the_weights(rng):
-    x, change = rng.standard_normal((5000, 100), np.float32), rng.standard_normal((7, 100))
+    x, change = rng.standard_normal((30000, 100), np.float32), rng.standard_normal((7, 100))
     moments, weights = Moments(100), rng.standard_normal((7, 100))
     for rows in np.split(x, 10):
         moments.add(rows, (rows @ change.T).astype(np.float32))
     assert np.linalg.norm(moments.corrected(weights) - weights - change) < 0.07 * np.linalg.norm(
         change
     )
+
+
+def test_a_drift_that_they_do_not_explain_adds_little_noise(rng):
+    moments, x = Moments(100), rng.standard_normal((640, 100), np.float32)
+    moments.add(x, rng.standard_normal((640, 50), np.float32))
+    assert np.square(moments.corrected(np.zeros((50, 100)))).sum(axis=1).mean() < 0.03
 
 
 @pytest.mark.parametrize(

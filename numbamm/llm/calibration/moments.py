@@ -9,9 +9,11 @@ from ...formats.feedback import invert_factor
 from .branches import Floats
 
 _STEP = 2048  # rows, enough for a product to cost more than adding its result to a sum
-# Sums over few rows are noisy. These are added to the diagonal, as shares of it, for each column
-# that there is to a row.
-_SHRINKAGE, _RIDGE = 0.25, 2.0
+# Sums over few rows are noisy, and other text excites other columns. These are added to the
+# diagonal for each column that there is to a row, as shares of it or of its median. They gave the
+# least error on text of another kind.
+_SHRINKAGE, _DAMPING, _RIDGE = 0.25, 3.0, 10.0
+_MOST_DAMPING = 1.0  # even a few rows tell which columns are large
 _LEAST_RIDGE = 0.02
 
 
@@ -42,8 +44,9 @@ class Moments:
     def covariance(self) -> Floats:
         """Up to a factor."""
         self._flush()
-        result = self._covariance.copy()
-        np.fill_diagonal(result, result.diagonal() * (1 + _SHRINKAGE * self._columns_per_row))
+        result, variances = self._covariance.copy(), self._covariance.diagonal()
+        damping = min(_DAMPING * self._columns_per_row, _MOST_DAMPING) * np.median(variances)
+        np.fill_diagonal(result, variances * (1 + _SHRINKAGE * self._columns_per_row) + damping)
         return result
 
     def corrected(self, weights: NDArray[Any]) -> NDArray[Any]:
