@@ -41,10 +41,8 @@ def to_ptx(kernel: Kernel, capability: Capability) -> Ptx:
     capability = min(capability, _NEWEST_PTX)
     text = cached(f"{kernel} {capability} ptx", lambda: _compile(kernel, capability)).decode()
     # Numba's name for it changes from one process to the next, and says nothing to a profiler.
-    (mangled,), entry = (
-        re.findall(r"\.entry (\w+)", text),
-        re.sub(r"[^A-Za-z0-9]+", "_", f"nmm {kernel}"),
-    )
+    (mangled,) = re.findall(r"\.entry (\w+)", text)
+    entry = re.sub(r"[^A-Za-z0-9]+", "_", f"nmm {kernel}")
     return Ptx(text.replace(mangled, entry), entry, int(text.rpartition(" ")[2]))
 
 

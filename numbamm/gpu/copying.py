@@ -7,21 +7,10 @@ from numpy.typing import DTypeLike
 
 from .._arrays import FLOAT16, FLOAT32, REAL_DTYPES
 from .._integers import ceildiv
+from . import simt
 from .context import Context
 from .kernel import Program, kernel
-from .simt import (
-    Int32,
-    Int64,
-    Int64s,
-    Pointer,
-    Value,
-    block_index,
-    loop,
-    register_dtype,
-    thread_index,
-    when,
-    where,
-)
+from .simt import Int32, Int64, Int64s, Pointer, Value
 from .tensor import Array, Axis, Tensor, merged_axes, with_axes
 
 ALIGNMENT = 16  # of the widest load
@@ -115,7 +104,7 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
         out_row: Int64,
         out_column: Int64,
     ) -> None:
-        first = (block_index() * (_THREADS * _EACH) + thread_index()).to(np.uint32)
+        first = (simt.block_index() * (_THREADS * _EACH) + simt.thread_index()).to(np.uint32)
         moves = []
         for index in (first + step * _THREADS for step in range(_EACH)):
             line = index // columns
@@ -126,9 +115,9 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
             place = out + page * out_page + row * out_row + column * out_column
             moves.append((index < size, place, element.load_if(index < size)))
         for is_inside, place, value in moves:
-            with when(is_inside):
+            with simt.when(is_inside):
                 if adds:
-                    value = place.load() + value.to(register_dtype(new))
+                    value = place.load() + value.to(simt.register_dtype(new))
                 place.store(value != 0 if new.kind == "b" else value)
 
     return Program(body, _THREADS)
@@ -137,7 +126,7 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
 @kernel({(FLOAT16, FLOAT32): ""})
 def _take_rows(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
     """A block copies one row of a matrix of any strides to contiguous `out`."""
-    wide = register_dtype(new)
+    wide = simt.register_dtype(new)
 
     def body(
         matrix: Annotated[Pointer, old],
@@ -149,10 +138,11 @@ def _take_rows(old: np.dtype[Any], new: np.dtype[Any]) -> Program:
         row_step: Int64,
         column_step: Int64,
     ) -> None:
-        row, place = matrix + rows[block_index()] * row_step, block_index().to(np.int64) * width
-        for column in loop(width, start=thread_index().to(np.int64), step=_THREADS):
+        row = matrix + rows[simt.block_index()] * row_step
+        place = simt.block_index().to(np.int64) * width
+        for column in simt.loop(width, start=simt.thread_index().to(np.int64), step=_THREADS):
             value = row[column * column_step].to(wide) * scale
-            out[place + column] = where(
+            out[place + column] = simt.where(
                 add != 0, value + (out + place + column).load_if(add != 0), value
             )
 

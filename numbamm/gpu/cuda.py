@@ -211,10 +211,8 @@ class CudaDevice:
         function, driver = module.get_function(ptx.entry), self._driver
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.funcSetAttribute(function.ptr, attribute, ptx.shared_bytes)
-        block, current_stream = (
-            (kernel.program.threads, 1, 1, ptx.shared_bytes),
-            self.current_stream,
-        )
+        block = (kernel.program.threads, 1, 1, ptx.shared_bytes)
+        current_stream = self.current_stream
 
         def launch(grid: tuple[int, ...], arguments: bytes) -> None:
             """CuPy's own call would convert each argument anew, at several times the cost."""

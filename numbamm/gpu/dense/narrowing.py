@@ -7,28 +7,10 @@ import numpy as np
 
 from ..._arrays import FLOAT16, FLOAT32
 from ..._integers import ceildiv
+from .. import simt
 from ..context import Context
 from ..kernel import Program, kernel
-from ..simt import (
-    WARP,
-    Floats,
-    Int32,
-    Int32s,
-    Int64,
-    Pointer,
-    Value,
-    Var,
-    block_index,
-    constant,
-    lane_index,
-    loop,
-    maximum,
-    minimum,
-    warp_index,
-    warp_reduce,
-    when,
-    where,
-)
+from ..simt import WARP, Floats, Int32, Int32s, Int64, Pointer, Value, Var
 from ..tensor import Tensor
 from .layouts import empty_like_lines, is_along_depth
 
@@ -59,16 +41,16 @@ class _Patch:
         self, source: Pointer, rows: Value, columns: Value, row_step: Value, column_step: Value
     ) -> None:
         across = (columns - 1) // (WARP * _LOADS) + 1
-        self._top = (block_index() // across * _WARPS + warp_index()) * _ROWS
-        self._bottom = minimum(self._top + _ROWS, rows)
-        left = block_index() % across * (WARP * _LOADS) + lane_index()
+        self._top = (simt.block_index() // across * _WARPS + simt.warp_index()) * _ROWS
+        self._bottom = simt.minimum(self._top + _ROWS, rows)
+        left = simt.block_index() % across * (WARP * _LOADS) + simt.lane_index()
         self.columns = [left + load * WARP for load in range(_LOADS)]
         self.inside = [column < columns for column in self.columns]
         self._starts = [source.read_only() + c.to(np.int64) * column_step for c in self.columns]
         self._row_step = row_step
 
     def rows(self) -> Iterator[tuple[Value, list[Value]]]:
-        for row in loop(self._bottom, start=self._top):
+        for row in simt.loop(self._bottom, start=self._top):
             places = (start + row.to(np.int64) * self._row_step for start in self._starts)
             yield row, [*map(Pointer.load_if, places, self.inside)]
 
@@ -86,20 +68,23 @@ def _find_peaks(dtype: np.dtype[Any], by_row: bool) -> Program:
         column_step: Int64,
     ) -> None:
         patch = _Patch(source, rows, columns, row_step, column_step)
-        by_column = [Var(constant(0, np.int32)) for _ in patch.columns]
+        by_column = [Var(simt.constant(0, np.int32)) for _ in patch.columns]
         for row, values in patch.rows():
-            peak = constant(0, np.int32)
+            peak = simt.constant(0, np.int32)
             for value, column_peak in zip(values, by_column, strict=True):
                 bits = abs(value).view(np.int32)
-                bits = where(bits < _INFINITY, bits, 0)
-                peak, column_peak.value = maximum(peak, bits), maximum(column_peak.value, bits)
+                bits = simt.where(bits < _INFINITY, bits, 0)
+                peak, column_peak.value = (
+                    simt.maximum(peak, bits),
+                    simt.maximum(column_peak.value, bits),
+                )
             if by_row:
-                peak = warp_reduce(peak, maximum)
-                with when(lane_index() == 0):
+                peak = simt.warp_reduce(peak, simt.maximum)
+                with simt.when(simt.lane_index() == 0):
                     (peaks + row).atomic("max", peak)
         if not by_row:
             for column, is_inside, mine in zip(patch.columns, patch.inside, by_column, strict=True):
-                with when(is_inside):
+                with simt.when(is_inside):
                     (peaks + column).atomic("max", mine.value)
 
     return Program(body, _WARPS * WARP)
@@ -123,12 +108,12 @@ def _narrow(old: np.dtype[Any], new: np.dtype[Any], by_row: bool) -> Program:
         patch = _Patch(source, rows, columns, row_step, column_step)
         for row, values in patch.rows():
             for column, is_inside, value in zip(patch.columns, patch.inside, values, strict=True):
-                with when(is_inside):
+                with simt.when(is_inside):
                     line, place = (row, column) if by_row else (column, row)
-                    exponent = maximum((peaks.read_only()[line] >> 23) - _TOP_EXPONENT, 1)
+                    exponent = simt.maximum((peaks.read_only()[line] >> 23) - _TOP_EXPONENT, 1)
                     inverse = (254 - exponent << 23).view(np.float32)
                     (out + row.to(np.int64) * out_step)[column] = value * inverse
-                    with when(place == 0):
+                    with simt.when(place == 0):
                         scales[line] = (exponent << 23).view(np.float32)
 
     return Program(body, _WARPS * WARP)

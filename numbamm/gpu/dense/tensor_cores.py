@@ -10,28 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._arrays import BFLOAT16, FLOAT16, FLOAT32
+from .. import simt
 from ..kernel import Program, kernel
-from ..simt import (
-    WARP,
-    Pointer,
-    Value,
-    Var,
-    barrier,
-    commit_copies,
-    constant,
-    copy_async,
-    lane_index,
-    load_matrices,
-    loop,
-    maximum,
-    minimum,
-    mma,
-    shared,
-    thread_index,
-    wait_copies,
-    warp_index,
-    where,
-)
+from ..simt import WARP, Pointer, Value, Var
 from .tile import Lines, Tile, Types, tiled_program
 
 _LINE, _CHUNK = 128, 16  # bytes
@@ -79,7 +60,7 @@ class _Operand:
     ) -> None:
         self._source, self._along_depth, self._lines = source, along_depth, lines
         self._line_stride = threads // 8
-        lane = lane_index()
+        lane = simt.lane_index()
         # The halves of a 16 by 16 square come in the order in which `mma` takes their registers.
         line_half, depth_half = (lane >> 3 & 1, lane >> 4)[:: 1 if is_left else -1]
         if along_depth:
@@ -91,7 +72,7 @@ class _Operand:
     def fetch(self, stage: Pointer, done: Value | int, depth: Value) -> None:
         """Start to copy the stage that begins at depth `done`. Past any edge it holds zeros."""
         source, size = self._source, self._source.start.dtype.itemsize
-        line, chunk = thread_index() >> 3, thread_index() & 7
+        line, chunk = simt.thread_index() >> 3, simt.thread_index() & 7
         along = chunk * (_CHUNK // size)
         if self._along_depth:
             start, step = source.at(line) + along + done, source.line_step
@@ -103,15 +84,15 @@ class _Operand:
         for first in range(0, self._lines, self._line_stride):
             below = first if self._along_depth else first % _PANEL
             beside = first - below
-            count = minimum(maximum(elements - beside, 0), _CHUNK // size) * size
-            valid = where(lines > below, count, 0)
-            copy_async(to + first * _LINE, start + step * below + beside, valid=valid)
+            count = simt.minimum(simt.maximum(elements - beside, 0), _CHUNK // size) * size
+            valid = simt.where(lines > below, count, 0)
+            simt.copy_async(to + first * _LINE, start + step * below + beside, valid=valid)
 
     def square(self, stage: Pointer, index: int, step: int) -> Value:
         """The warp's lines `16 * index` onwards, at one step of the depth."""
         line, chunk = (16 * index, 2 * step) if self._along_depth else (16 * step, 2 * index)
         row = stage + (self._lane_offset ^ chunk * _CHUNK) + line * _LINE
-        return load_matrices(row, transposed=not self._along_depth)
+        return simt.load_matrices(row, transposed=not self._along_depth)
 
 
 def _swizzled(line: Value, chunk: Value) -> Value:
@@ -135,8 +116,8 @@ def multiply(types: Types, shape: Shape, a_along_depth: bool, b_along_depth: boo
     stage_depth, stage_bytes = _LINE // types.a.itemsize, shape.shared_bytes // shape.stages
 
     def compute(tile: Tile) -> None:
-        memory = shared(np.uint8, shape.shared_bytes)
-        top, left = (warp_index() & 1) * height, (warp_index() >> 1) * width
+        memory = simt.shared(np.uint8, shape.shared_bytes)
+        top, left = (simt.warp_index() & 1) * height, (simt.warp_index() >> 1) * width
         a = _Operand(tile.a, a_along_depth, shape.rows, shape.threads, top, True)
         b = _Operand(tile.b, b_along_depth, shape.columns, shape.threads, left, False)
         b_memory = memory + shape.rows * _LINE
@@ -148,25 +129,27 @@ def multiply(types: Types, shape: Shape, a_along_depth: bool, b_along_depth: boo
         for stage in range(shape.stages - 1):
             a.fetch(memory + stage * stage_bytes, stage * stage_depth, tile.depth)
             b.fetch(b_memory + stage * stage_bytes, stage * stage_depth, tile.depth)
-            commit_copies()
-        wait_copies(shape.stages - 2)
-        barrier()
+            simt.commit_copies()
+        simt.wait_copies(shape.stages - 2)
+        simt.barrier()
         loaded = [Var(square) for square in squares(0, 0)]
-        reading, filling = (Var(constant(n * stage_bytes, np.int32)) for n in (0, shape.stages - 1))
+        reading, filling = (
+            Var(simt.constant(n * stage_bytes, np.int32)) for n in (0, shape.stages - 1)
+        )
         sums = {
-            (i, j): Var(constant(0, types.sums, 4))
+            (i, j): Var(simt.constant(0, types.sums, 4))
             for i in range(height // 16)
             for j in range(width // 8)
         }
-        for done in loop(tile.depth, step=stage_depth):
+        for done in simt.loop(tile.depth, step=stage_depth):
             for step in range(_STEPS):
                 current = [square.value for square in loaded]
                 if step == _STEPS - 1:
-                    wait_copies(shape.stages - 2)
-                    barrier()
+                    simt.wait_copies(shape.stages - 2)
+                    simt.barrier()
                     following = reading.value + stage_bytes
                     filling.value = reading.value
-                    reading.value = where(following == shape.shared_bytes, 0, following)
+                    reading.value = simt.where(following == shape.shared_bytes, 0, following)
                 for square, new in zip(
                     loaded, squares(reading.value, (step + 1) % _STEPS), strict=True
                 ):
@@ -176,12 +159,12 @@ def multiply(types: Types, shape: Shape, a_along_depth: bool, b_along_depth: boo
                     a.fetch(memory + filling.value, ahead, tile.depth)
                 elif step == 1:
                     b.fetch(b_memory + filling.value, ahead, tile.depth)
-                    commit_copies()
+                    simt.commit_copies()
                 for (i, j), total in sums.items():
                     columns = current[height // 16 + j // 2][j % 2 * 2 : j % 2 * 2 + 2]
-                    total.value = mma(current[i], columns, total.value, types.a, types.b)
-        wait_copies(0)
-        barrier()
+                    total.value = simt.mma(current[i], columns, total.value, types.a, types.b)
+        simt.wait_copies(0)
+        simt.barrier()
         _write_by_rows(tile, shape, memory.cast(types.sums), top, left, sums)
 
     return tiled_program(compute, types, shape[:2], shape.threads, 1)
@@ -196,16 +179,16 @@ def _write_by_rows(
     sums: dict[tuple[int, int], Var],
 ) -> None:
     """The sums pass through shared memory, so that a warp stores whole lines of the result."""
-    pitch, lane = shape.columns + 8, lane_index()
+    pitch, lane = shape.columns + 8, simt.lane_index()
     assert shape.rows * pitch * 4 <= shape.shared_bytes
     corner = memory + (top + (lane >> 2)) * pitch + left + (lane & 3) * 2
     for (i, j), total in sums.items():
         (corner + 16 * i * pitch + 8 * j).store(total.value[:2])
         (corner + (16 * i + 8) * pitch + 8 * j).store(total.value[2:])
-    barrier()
+    simt.barrier()
     across = shape.columns // 4
-    column = thread_index() % across * 4
+    column = simt.thread_index() % across * 4
     write = tile.writer(column, 4)
-    rows = minimum(tile.a.left, shape.rows)
-    for row in loop(rows, start=thread_index() // across, step=shape.threads // across):
+    rows = simt.minimum(tile.a.left, shape.rows)
+    for row in simt.loop(rows, start=simt.thread_index() // across, step=shape.threads // across):
         write(row, (memory + row * pitch + column).load(4))

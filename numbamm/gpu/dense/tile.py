@@ -9,26 +9,11 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .. import simt
 from ..copying import ALIGNMENT, in_memory
 from ..kernel import Program
 from ..routing import NOTHING
-from ..simt import (
-    Floats,
-    Int32,
-    Int32s,
-    Int64,
-    Pointer,
-    Value,
-    block_index,
-    either,
-    fma,
-    maximum,
-    minimum,
-    return_if,
-    vector,
-    when,
-    where,
-)
+from ..simt import Floats, Int32, Int32s, Int64, Pointer, Value
 
 DType: TypeAlias = np.dtype[Any]
 _BAND = 8  # rows of tiles that run side by side, so that they share columns in the L2 cache
@@ -80,36 +65,34 @@ class Tile(NamedTuple):
         types, places = self.types, [column + place for place in range(count)]
         inside = [self.b.left > place for place in places]
         pairs = [*zip(places, inside, strict=True)]
-        bias = vector([(self.bias + i).load_if(ok & self.has_bias) for i, ok in pairs])
+        bias = simt.vector([(self.bias + i).load_if(ok & self.has_bias) for i, ok in pairs])
         if types.is_narrowed:
-            column_scales = vector([(self.column_scales + i).load_if(ok) for i, ok in pairs])
+            column_scales = simt.vector([(self.column_scales + i).load_if(ok) for i, ok in pairs])
 
         def write(row: Value | int, sums: Value) -> None:
-            with when(self.a.left > row):
+            with simt.when(self.a.left > row):
                 if types.is_narrowed:  # in this order, only the result can leave float32's range
                     row_scale = self.row_scales[row]
-                    sums *= minimum(column_scales, row_scale)
-                    sums *= maximum(column_scales, row_scale)
+                    sums *= simt.minimum(column_scales, row_scale)
+                    sums *= simt.maximum(column_scales, row_scale)
                 if types.sums.kind == "f":
-                    sums = fma(sums, self.scale, bias.to(types.sums))
-                results, first = (
-                    sums != 0 if types.out.kind == "b" else sums,
-                    self.out.at(row, column),
-                )
+                    sums = simt.fma(sums, self.scale, bias.to(types.sums))
+                results = sums != 0 if types.out.kind == "b" else sums
+                first = self.out.at(row, column)
                 is_aligned = first.address & min(count * types.out.itemsize, ALIGNMENT) - 1 == 0
-                for at_once in either(inside[-1] & (self.out.depth_step == 1) & is_aligned):
+                for at_once in simt.either(inside[-1] & (self.out.depth_step == 1) & is_aligned):
                     if at_once:
                         first.store(results)
                         continue
                     for (place, is_inside), result in zip(pairs, results, strict=True):
-                        with when(is_inside):
+                        with simt.when(is_inside):
                             self.out.at(row, place).store(result)
 
         return write
 
 
 def multiply_add(a: Value, b: Value, sums: Value) -> Value:
-    return fma(a, b, sums) if sums.dtype.kind == "f" else a * b + sums
+    return simt.fma(a, b, sums) if sums.dtype.kind == "f" else a * b + sums
 
 
 def tiled_program(
@@ -151,12 +134,12 @@ def tiled_program(
         out_part: Int64,
     ) -> None:
         down, across = (rows - 1) // shape[0] + 1, (columns - 1) // shape[1] + 1
-        matrix, number = _divmod(block_index(), down * across)
+        matrix, number = _divmod(simt.block_index(), down * across)
         outer, inner = map(_wide, _divmod(matrix, inner_matrices))
         band, number = _divmod(number, across * _BAND)
-        tile_column, tile_row = _divmod(number, minimum(down - band * _BAND, _BAND))
+        tile_column, tile_row = _divmod(number, simt.minimum(down - band * _BAND, _BAND))
         row, column = (band * _BAND + tile_row) * shape[0], tile_column * shape[1]
-        part = block_index(1)
+        part = simt.block_index(1)
         skipped = part * part_depth
 
         def moved(whole: Lines, line: Value, depth: Value) -> Lines:
@@ -164,16 +147,16 @@ def tiled_program(
 
         # With routes, `inner` is a tile of rows, which names its matrix of `b`.
         expert = (routes + inner * _wide(1 + rows)).load_if(~routes.is_null()).to(np.int64)
-        return_if(expert == NOTHING)
+        simt.return_if(expert == NOTHING)
         skipped_columns = expert * _wide(columns) + _wide(column)
         a = a.read_only() + a_outer * outer + a_inner * inner
-        b = b.read_only() + b_outer * outer + b_inner * where(routes.is_null(), inner, expert)
+        b = b.read_only() + b_outer * outer + b_inner * simt.where(routes.is_null(), inner, expert)
         out += out_outer * outer + out_inner * inner + out_part * _wide(part)
         tile = Tile(
             types,
             moved(Lines(a, a_line, a_depth, rows), row, skipped),
             moved(Lines(b, b_line, b_depth, columns), column, skipped),
-            minimum(depth - skipped, part_depth),
+            simt.minimum(depth - skipped, part_depth),
             column,
             moved(Lines(out, out_row, out_column, rows), row, column),
             scale,

@@ -4,23 +4,9 @@ import operator
 from functools import reduce
 
 from ..._arrays import FLOAT16, FLOAT32
+from .. import simt
 from ..kernel import Program, kernel
-from ..simt import (
-    WARP,
-    Value,
-    Var,
-    barrier,
-    block_reduce,
-    constant,
-    lane_index,
-    loop,
-    minimum,
-    shared,
-    thread_index,
-    vector,
-    warp_index,
-    when,
-)
+from ..simt import WARP, Value, Var
 from .tile import Tile, Types, multiply_add, tiled_program
 
 DOT_COLUMNS, FINISH_COLUMNS = 4, 128
@@ -35,10 +21,10 @@ def dots(types: Types, rows: int, lanes: int) -> Program:
 
     def compute(tile: Tile) -> None:
         a, b = (
-            [lines.at(minimum(lines.left - 1, line)) for line in range(count)]
+            [lines.at(simt.minimum(lines.left - 1, line)) for line in range(count)]
             for lines, count in ((tile.a, rows), (tile.b, DOT_COLUMNS))
         )
-        sums = [Var(constant(0, types.sums, DOT_COLUMNS)) for _ in a]
+        sums = [Var(simt.constant(0, types.sums, DOT_COLUMNS)) for _ in a]
 
         def add(depth: Value, count: int) -> None:
             columns = [[*(line + depth).load(count).to(types.sums)] for line in b]
@@ -46,16 +32,16 @@ def dots(types: Types, rows: int, lanes: int) -> Program:
                 for x, *weights in zip(
                     (line + depth).load(count).to(types.sums), *columns, strict=True
                 ):
-                    total.value = multiply_add(vector(weights), x, total.value)
+                    total.value = multiply_add(simt.vector(weights), x, total.value)
 
         whole = tile.depth & -lanes
-        for depth in loop(whole, start=thread_index() * lanes, step=_DOT_THREADS * lanes):
+        for depth in simt.loop(whole, start=simt.thread_index() * lanes, step=_DOT_THREADS * lanes):
             add(depth, lanes)
         if lanes > 1:
-            with when(whole + thread_index() < tile.depth):
-                add(whole + thread_index(), 1)
-        totals = block_reduce(vector([lane for total in sums for lane in total.value]))
-        with when(thread_index() == 0):
+            with simt.when(whole + simt.thread_index() < tile.depth):
+                add(whole + simt.thread_index(), 1)
+        totals = simt.block_reduce(simt.vector([lane for total in sums for lane in total.value]))
+        with simt.when(simt.thread_index() == 0):
             write = tile.writer(0, DOT_COLUMNS)
             for row in range(rows):
                 write(row, totals[row * DOT_COLUMNS : (row + 1) * DOT_COLUMNS])
@@ -69,9 +55,9 @@ def sweeps(types: Types, rows: int, lanes: int) -> Program:
     columns = WARP * lanes
 
     def compute(tile: Tile) -> None:
-        column = lane_index() * lanes
-        a = [minimum(tile.a.left - 1, row) for row in range(rows)]
-        sums = [Var(constant(0, types.sums, lanes if lanes > 1 else 0)) for _ in a]
+        column = simt.lane_index() * lanes
+        a = [simt.minimum(tile.a.left - 1, row) for row in range(rows)]
+        sums = [Var(simt.constant(0, types.sums, lanes if lanes > 1 else 0)) for _ in a]
 
         def add(first: Value, count: int) -> None:
             depths = [first + load * _SWEEP_WARPS for load in range(count)]
@@ -83,19 +69,19 @@ def sweeps(types: Types, rows: int, lanes: int) -> Program:
 
         stride = _SWEEP_WARPS * _SWEEP_LOADS
         whole = tile.depth & -stride
-        with when(column < tile.b.left):
-            for depth in loop(whole, start=warp_index(), step=stride):
+        with simt.when(column < tile.b.left):
+            for depth in simt.loop(whole, start=simt.warp_index(), step=stride):
                 add(depth, _SWEEP_LOADS)
-            for depth in loop(tile.depth, start=whole + warp_index(), step=_SWEEP_WARPS):
+            for depth in simt.loop(tile.depth, start=whole + simt.warp_index(), step=_SWEEP_WARPS):
                 add(depth, 1)
-        parts = shared(types.sums, _SWEEP_WARPS * rows * columns) + column
+        parts = simt.shared(types.sums, _SWEEP_WARPS * rows * columns) + column
         for row, total in enumerate(sums):
-            (parts + (warp_index() * rows + row) * columns).store(total.value)
-        barrier()
-        with when(warp_index() < rows):
-            mine = parts + warp_index() * columns
+            (parts + (simt.warp_index() * rows + row) * columns).store(total.value)
+        simt.barrier()
+        with simt.when(simt.warp_index() < rows):
+            mine = parts + simt.warp_index() * columns
             shares = [(mine + warp * rows * columns).load(lanes) for warp in range(_SWEEP_WARPS)]
-            tile.writer(column, lanes)(warp_index(), reduce(operator.add, shares))
+            tile.writer(column, lanes)(simt.warp_index(), reduce(operator.add, shares))
 
     return tiled_program(compute, types, (rows, columns), _SWEEP_WARPS * WARP, 1)
 
@@ -105,9 +91,9 @@ def add_parts(types: Types) -> Program:
     """The epilogue alone. `a` holds rows of sums, and its depth counts the parts of each."""
 
     def compute(tile: Tile) -> None:
-        column, total = thread_index(), Var(constant(0, types.sums))
-        with when(column < tile.b.left):
-            for part in loop(tile.depth):
+        column, total = simt.thread_index(), Var(simt.constant(0, types.sums))
+        with simt.when(column < tile.b.left):
+            for part in simt.loop(tile.depth):
                 total.value += tile.a.at(0, part)[tile.first_column + column]
             tile.writer(column, 1)(0, total.value)
 

@@ -5,20 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..simt import (
-    Pointer,
-    Value,
-    Var,
-    barrier,
-    constant,
-    loop,
-    loop_while,
-    minimum,
-    shared,
-    thread_index,
-    when,
-    where,
-)
+from .. import simt
+from ..simt import Pointer, Value, Var
 from .keys import Keys
 from .scans import block_scan
 
@@ -43,18 +31,18 @@ def count_bins(
     weight: Weight | None = None,
 ) -> Value:
     """Of the keys that begin with `prefix`, how many have this thread's bin at `level`."""
-    bins, thread, shift = shared(np.uint32, BINS), thread_index(), keys.shift(level)
-    with when(thread < BINS):
+    bins, thread, shift = simt.shared(np.uint32, BINS), simt.thread_index(), keys.shift(level)
+    with simt.when(thread < BINS):
         bins[thread] = 0
-    barrier()
-    for start in loop(length, start=thread, step=threads * LOADS):
+    simt.barrier()
+    for start in simt.loop(length, start=thread, step=threads * LOADS):
         places = [start + threads * step for step in range(LOADS)]
-        loaded = [values[minimum(place, length - 1)] for place in places]
+        loaded = [values[simt.minimum(place, length - 1)] for place in places]
         for place, bits in zip(places, loaded, strict=True):
-            key, count = keys(bits), weight(bits) if weight else constant(1, np.int32)
-            with when((place < length) & ((key ^ prefix) >> shift < BINS) & (count != 0)):
+            key, count = keys(bits), weight(bits) if weight else simt.constant(1, np.int32)
+            with simt.when((place < length) & ((key ^ prefix) >> shift < BINS) & (count != 0)):
                 (bins + bin_of(key, shift)).atomic("add", count)
-    barrier()
+    simt.barrier()
     return (bins + thread).load_if(thread < BINS)
 
 
@@ -62,11 +50,11 @@ def choose_bin(
     count: Value, keys: Keys, prefix: Value, need: Value, level: Value, threads: int
 ) -> tuple[Value, Value, Value]:
     """Find the bin with the `need`-th key: its prefix, how many of it are needed, and its count."""
-    chosen = shared(count.dtype, 3)
+    chosen = simt.shared(count.dtype, 3)
     before, _ = block_scan(count, threads)
-    with when((before < need) & (need <= before + count)):
-        chosen[0], chosen[1], chosen[2] = BINS - 1 - thread_index(), need - before, count
-    barrier()
+    with simt.when((before < need) & (need <= before + count)):
+        chosen[0], chosen[1], chosen[2] = BINS - 1 - simt.thread_index(), need - before, count
+    simt.barrier()
     return prefix | chosen[0].to(keys.dtype) << keys.shift(level), chosen[1], chosen[2]
 
 
@@ -77,11 +65,13 @@ def find_threshold(
 
     With weights the key is an element's, and the count is just what its ties must make up.
     """
-    prefix, need, level = Var(constant(0, keys.dtype)), Var(k), Var(constant(0, np.int32))
-    for _ in loop_while(lambda: level.value < keys.size):
+    prefix, need, level = Var(simt.constant(0, keys.dtype)), Var(k), Var(simt.constant(0, np.int32))
+    for _ in simt.loop_while(lambda: level.value < keys.size):
         count = count_bins(values, length, keys, prefix.value, level.value, threads, weight)
         prefix.value, need.value, count = choose_bin(
             count.to(np.int32), keys, prefix.value, need.value, level.value, threads
         )
-        level.value += 1 if weight else where(count == need.value, keys.size, constant(1, np.int32))
+        level.value += (
+            1 if weight else simt.where(count == need.value, keys.size, simt.constant(1, np.int32))
+        )
     return prefix.value, need.value

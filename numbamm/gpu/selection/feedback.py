@@ -6,21 +6,10 @@ import numpy as np
 
 from ..._arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ..._integers import ceildiv
+from .. import simt
 from ..context import Context
 from ..kernel import Program, kernel
-from ..simt import (
-    Int64,
-    Int64s,
-    Pointer,
-    Value,
-    block_index,
-    minimum,
-    register_dtype,
-    return_if,
-    thread_index,
-    when,
-    where,
-)
+from ..simt import Int64, Int64s, Pointer, Value
 
 _THREADS, _LOADS = 256, 4
 
@@ -44,7 +33,7 @@ def settle(context: Context, count: int, dtype: np.dtype[Any], *buffers: Any) ->
 @kernel({(FLOAT16,): "", (BFLOAT16,): "", (FLOAT32,): "", (FLOAT64,): "DADD"})
 def _accumulate(dtype: np.dtype[Any]) -> Program:
     """`Device.accumulate`. Each thread takes a few elements, a block's width apart."""
-    total = register_dtype(dtype)
+    total = simt.register_dtype(dtype)
 
     def body(
         gradient: Annotated[Pointer, dtype],
@@ -56,25 +45,25 @@ def _accumulate(dtype: np.dtype[Any]) -> Program:
         loss_scale: Annotated[Value, total],
         size: Int64,
     ) -> None:
-        first = block_index().to(np.int64) * (_THREADS * _LOADS) + thread_index().to(np.int64)
-        places, has_velocity = (
-            [first + _THREADS * step for step in range(_LOADS)],
-            ~velocity.is_null(),
+        first = simt.block_index().to(np.int64) * (_THREADS * _LOADS) + simt.thread_index().to(
+            np.int64
         )
+        places = [first + _THREADS * step for step in range(_LOADS)]
+        has_velocity = ~velocity.is_null()
         loaded = [
             (
-                gradient[minimum(place, size - 1)],
+                gradient[simt.minimum(place, size - 1)],
                 (residual + place).load_if(place < size),
                 (velocity + place).load_if((place < size) & has_velocity),
             )
             for place in places
         ]
         for place, (given, owed, moving) in zip(places, loaded, strict=True):
-            return_if(place >= size)
+            simt.return_if(place >= size)
             unscaled = given / loss_scale
-            update = where(has_velocity, unscaled + moving * momentum, unscaled)
+            update = simt.where(has_velocity, unscaled + moving * momentum, unscaled)
             out[place] = update + owed
-            with when(~out_velocity.is_null()):
+            with simt.when(~out_velocity.is_null()):
                 out_velocity[place] = update
 
     return Program(body, _THREADS)
@@ -91,11 +80,11 @@ def _settle(dtype: np.dtype[Any]) -> Program:
         unsent: Annotated[Pointer, dtype],
         count: Int64,
     ) -> None:
-        place = block_index().to(np.int64) * _THREADS + thread_index().to(np.int64)
-        return_if(place >= count)
+        place = simt.block_index().to(np.int64) * _THREADS + simt.thread_index().to(np.int64)
+        simt.return_if(place >= count)
         index = indices[place]
         residual[index] = (unsent + place).load_if(~unsent.is_null())
-        with when(~velocity.is_null()):
+        with simt.when(~velocity.is_null()):
             velocity[index] = 0
 
     return Program(body, _THREADS)

@@ -2,25 +2,9 @@
 
 import numpy as np
 
+from .. import simt
 from ..kernel import Program, kernel
-from ..simt import (
-    Bytes,
-    Int32,
-    Int64,
-    Int64s,
-    Pointer,
-    Value,
-    Var,
-    block_count,
-    block_index,
-    constant,
-    minimum,
-    pointer_at,
-    return_if,
-    thread_index,
-    when,
-    where,
-)
+from ..simt import Bytes, Int32, Int64, Int64s, Pointer, Value, Var
 from .digits import BINS, LOADS, choose_bin, count_bins
 from .keys import KEY_SIZES, Keys, elements
 
@@ -40,21 +24,21 @@ class Row:
         room: Value,
         listed: Pointer,
     ) -> None:
-        self.number = block_index(1).to(np.int64)
+        self.number = simt.block_index(1).to(np.int64)
         count = (listed + self.number).load_if(~listed.is_null())
         self.is_listed = count > 0
         short = elements(shortlist, size) + self.number * room
         whole = elements(data, size) + self.number * length
-        address = where(self.is_listed, short.address, whole.address)
-        self.values = pointer_at(address, whole.dtype).read_only()
-        self.length = where(self.is_listed, count, length)
+        address = simt.where(self.is_listed, short.address, whole.address)
+        self.values = simt.pointer_at(address, whole.dtype).read_only()
+        self.length = simt.where(self.is_listed, count, length)
 
     def part(self, number: Value, parts: Value, unit: int) -> tuple[Value, Value]:
         """The start and length, perhaps below 0, of one of equal parts made of whole units."""
         units = ((self.length + unit - 1) // unit).to(np.int32)
         span = ((units + parts - 1) // parts).to(np.int64) * unit
         start = number.to(np.int64) * span
-        return start, minimum(self.length - start, span).to(np.int32)
+        return start, simt.minimum(self.length - start, span).to(np.int32)
 
 
 @kernel(KEY_SIZES)
@@ -62,11 +46,12 @@ def sample(size: int) -> Program:
     """One element, at a scrambled place, from each `stride`."""
 
     def body(data: Bytes, length: Int64, out: Bytes, count: Int64, stride: Int64) -> None:
-        number, row = block_index() * THREADS + thread_index(), block_index(1).to(np.int64)
+        number = simt.block_index() * THREADS + simt.thread_index()
+        row = simt.block_index(1).to(np.int64)
         mixed = number.view(np.uint32) * 0x9E3779B1
         mixed = (mixed ^ mixed >> 15) * 0x85EBCA6B
         number = number.to(np.int64)
-        with when(number < count):
+        with simt.when(number < count):
             place = row * length + number * stride + (mixed.to(np.int64) * stride >> 32)
             elements(out, size)[row * count + number] = elements(data, size)[place]
 
@@ -93,28 +78,26 @@ def narrow(size: int) -> Program:
         level: Int32,
         rule: Int64,
     ) -> None:
-        keys, row, thread = (
-            Keys(rule, size),
-            Row(size, data, length, shortlist, room, listed),
-            thread_index(),
-        )
-        start, count = row.part(block_index(), block_count(), THREADS * LOADS)
-        return_if(count <= 0)
+        keys = Keys(rule, size)
+        row = Row(size, data, length, shortlist, room, listed)
+        thread = simt.thread_index()
+        start, count = row.part(simt.block_index(), simt.block_count(), THREADS * LOADS)
+        simt.return_if(count <= 0)
         histogram = levels + (row.number * size + level.to(np.int64)) * LEVEL
-        prefix, need = Var(constant(0, keys.dtype)), Var(k)
-        with when(level > 0):
+        prefix, need = Var(simt.constant(0, keys.dtype)), Var(k)
+        with simt.when(level > 0):
             last = histogram + -LEVEL
             prefix.value, need.value, _ = choose_bin(
                 last[thread], keys, last[BINS].to(keys.dtype), last[BINS + 1], level - 1, THREADS
             )
-        writes = (thread == 0) & (block_index() == 0)
-        with when(writes & (level == size)):
+        writes = (thread == 0) & (simt.block_index() == 0)
+        with simt.when(writes & (level == size)):
             thresholds[row.number] = prefix.value
-        return_if(level == size)
-        with when(writes):
+        simt.return_if(level == size)
+        with simt.when(writes):
             histogram[BINS], histogram[BINS + 1] = prefix.value, need.value
         found = count_bins(row.values + start, count, keys, prefix.value, level, THREADS)
-        with when(found != 0):
+        with simt.when(found != 0):
             (histogram + thread).atomic("add", found.to(np.int64))
 
     return Program(body, THREADS, resident=4)

@@ -4,27 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .. import simt
 from ..kernel import Program, kernel
-from ..simt import (
-    Bytes,
-    Int32,
-    Int64,
-    Int64s,
-    Pointer,
-    Value,
-    Var,
-    barrier,
-    block_count,
-    block_index,
-    constant,
-    loop,
-    minimum,
-    return_if,
-    shared,
-    thread_index,
-    when,
-    where,
-)
+from ..simt import Bytes, Int32, Int64, Int64s, Pointer, Value, Var
 from .digits import find_threshold
 from .keys import KEY_SIZES, Keys, elements
 from .scans import block_scan
@@ -53,24 +35,24 @@ def select_row(size: int) -> Program:
         best_first: Int32,
         rule: Int64,
     ) -> None:
-        keys, row, slices = Keys(rule, size), block_index().to(np.int64), block_count(1)
-        first = block_index(1) * (length // slices)
-        count = where(block_index(1) == slices - 1, length - first, length // slices)
+        keys, row, slices = Keys(rule, size), simt.block_index().to(np.int64), simt.block_count(1)
+        first = simt.block_index(1) * (length // slices)
+        count = simt.where(simt.block_index(1) == slices - 1, length - first, length // slices)
         start = row * length.to(np.int64) + first.to(np.int64)
         values = elements(data, size).read_only() + start
         threshold, ties = find_threshold(values, count, keys, k, _THREADS)
-        with when(out_values.is_null() & (thread_index() == 0)):
+        with simt.when(out_values.is_null() & (simt.thread_index() == 0)):
             out[row] = threshold
-        return_if(out_values.is_null())
+        simt.return_if(out_values.is_null())
 
         def index_of(place: Value) -> Value:
             given = (indices + start + place).load_if(~indices.is_null())
-            return where(indices.is_null(), (first + place).to(np.int64), given)
+            return simt.where(indices.is_null(), (first + place).to(np.int64), given)
 
-        earlier = (row * slices.to(np.int64) + block_index(1).to(np.int64)) * k.to(np.int64)
+        earlier = (row * slices.to(np.int64) + simt.block_index(1).to(np.int64)) * k.to(np.int64)
         results = elements(out_values, size) + earlier, out + earlier
         _collect(values, count, keys, threshold, ties, index_of, *results)
-        with when(best_first != 0):
+        with simt.when(best_first != 0):
             _sort(keys, k, *results)
 
     return Program(body, _THREADS, resident=2)
@@ -78,14 +60,14 @@ def select_row(size: int) -> Program:
 
 def _sort(keys: Keys, k: Value, values: Pointer, indices: Pointer) -> None:
     """In place: each element goes to its rank, which is the number that are better."""
-    rivals = shared(keys.dtype, LONGEST_RANKED)
-    places = [thread_index() + first for first in range(0, LONGEST_RANKED, _THREADS)]
+    rivals = simt.shared(keys.dtype, LONGEST_RANKED)
+    places = [simt.thread_index() + first for first in range(0, LONGEST_RANKED, _THREADS)]
     held = [[(array + i).load_if(i < k) for array in (values, indices)] for i in places]
     for place, (bits, _) in zip(places, held, strict=True):
         rivals[place] = keys(bits)
-    barrier()
+    simt.barrier()
     for place, (bits, index) in zip(places, held, strict=True):
-        with when(place < k):
+        with simt.when(place < k):
             rank = count_better(rivals, k, keys(bits), place)
             values[rank], indices[rank] = bits, index
 
@@ -100,21 +82,25 @@ def _collect(
     out_values: Pointer,
     out_indices: Pointer,
 ) -> None:
-    better, tied = Var(constant(0, np.int32)), Var(constant(0, np.int32))
-    for start in loop(length, step=_THREADS * _RUN):
-        places = [start + thread_index() * _RUN + step for step in range(_RUN)]
-        loaded = [values[minimum(place, length - 1)] for place in places]
+    better, tied = Var(simt.constant(0, np.int32)), Var(simt.constant(0, np.int32))
+    for start in simt.loop(length, step=_THREADS * _RUN):
+        places = [start + simt.thread_index() * _RUN + step for step in range(_RUN)]
+        loaded = [values[simt.minimum(place, length - 1)] for place in places]
         marks = [
-            where(place < length, where(key == threshold, _TIE, (key > threshold).to(np.int32)), 0)
+            simt.where(
+                place < length,
+                simt.where(key == threshold, _TIE, (key > threshold).to(np.int32)),
+                0,
+            )
             for place, key in zip(places, map(keys, loaded), strict=True)
         ]
         seen, total = block_scan(sum(marks[1:], marks[0]), _THREADS)
         for place, bits, mark in zip(places, loaded, marks, strict=True):
             ties = tied.value + (seen >> 16)
-            with when((mark == 1) | (mark == _TIE) & (ties < quota)):
-                slot = better.value + (seen & _TIE - 1) + minimum(ties, quota)
+            with simt.when((mark == 1) | (mark == _TIE) & (ties < quota)):
+                slot = better.value + (seen & _TIE - 1) + simt.minimum(ties, quota)
                 out_values[slot], out_indices[slot] = bits, index_of(place)
             seen += mark
         better.value += total & _TIE - 1
         tied.value += total >> 16
-        barrier()
+        simt.barrier()

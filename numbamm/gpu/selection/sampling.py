@@ -63,10 +63,8 @@ def _sample() -> Program:
         logits: Floats, settings: Annotated[Pointer, np.float64], tokens: Int64s, length: Int32
     ) -> None:
         row, thread, keys = simt.block_index().to(np.int64), simt.thread_index(), _keys(True)
-        words, own = (
-            logits.cast(np.uint32).read_only() + row * length.to(np.int64),
-            settings + 4 * row,
-        )
+        words = logits.cast(np.uint32).read_only() + row * length.to(np.int64)
+        own = settings + 4 * row
         temperature, k, top_p, uniform = (own[place] for place in range(4))
 
         def elements() -> Iterator[tuple[Value, Value]]:

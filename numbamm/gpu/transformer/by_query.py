@@ -37,10 +37,8 @@ def attend_query(dtype: np.dtype[Any], lanes: int) -> Program:
     ) -> None:
         number = simt.block_index()
         row, head = number // heads, number % heads // (heads // kv_heads)
-        ring, token = (
-            Ring.open(rings + 4 * (row // tokens), dtype, kv_heads, head, size),
-            row % tokens,
-        )
+        ring = Ring.open(rings + 4 * (row // tokens), dtype, kv_heads, head, size)
+        token = row % tokens
         subgroup, member = divide(simt.lane_index(), lanes)
         first, seen = member * RUN, token + 1 - ring.oldest(token)
         own = queries + number.to(np.int64) * ring.pitch.to(np.int64)

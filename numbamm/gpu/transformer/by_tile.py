@@ -60,10 +60,8 @@ def attend_tile(dtype: np.dtype[Any], padded: int) -> Program:
         top = ((count - 1) // QUERIES - simt.block_index() // ring_heads) * QUERIES
         sequence, head = simt.block_index() % ring_heads // kv_heads, simt.block_index() % kv_heads
         ring = Ring.open(rings + 4 * sequence, dtype, kv_heads, head, size)
-        oldest, newest = (
-            ring.oldest(top // group),
-            (simt.minimum(top + QUERIES, count) - 1) // group,
-        )
+        oldest = ring.oldest(top // group)
+        newest = (simt.minimum(top + QUERIES, count) - 1) // group
 
         in_warp, pair = divide(simt.lane_index(), _QUAD)
         warp_top, column = top + simt.warp_index() * _WARP_QUERIES, 2 * pair

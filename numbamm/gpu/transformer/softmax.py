@@ -83,10 +83,8 @@ def merge_splits() -> Program:
     def body(shares: Floats, out: Floats, size: Int32, splits: Int32) -> None:
         query, element = simt.block_index().to(np.int64), simt.thread_index()
         simt.return_if(element >= size)
-        first, running = (
-            shares.read_only() + query * (splits * (2 + size)).to("i8"),
-            RunningShare(0),
-        )
+        first = shares.read_only() + query * (splits * (2 + size)).to("i8")
+        running = RunningShare(0)
 
         def share_of(split: Value) -> Share:
             share = Share.at(first + simt.minimum(split, splits - 1) * (2 + size), element)
