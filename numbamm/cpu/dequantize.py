@@ -37,6 +37,17 @@ def decode_block(layout: Layout, block: Pointer, out: Pointer) -> None:
                 (out + index * LANES + (4 * word + place) * PANEL_ROWS).store(column)
 
 
+@functools.cache
+def block_decoder(layout: Layout) -> Any:
+    """`decode_block` for a kernel to call, with (block, out)."""
+
+    @tile
+    def decode(block: Pointer, out: Pointer) -> None:
+        decode_block(layout, block, out)
+
+    return decode
+
+
 @tile
 def _scatter(
     source: Pointer, order: Pointer, out: Pointer, dtype_code: Value, start: Value, count: Value
@@ -53,10 +64,7 @@ _address = tile(address_of)
 def _dequantize(layout: Layout) -> Task:
     """Decodes each block of a panel, transposes it, and writes its rows, in `order` if not null."""
     size, block_bytes = layout.block_size, panel_block_bytes(layout)
-
-    @tile
-    def decode(block: Pointer, out: Pointer) -> None:
-        decode_block(layout, block, out)
+    decode = block_decoder(layout)
 
     @njit
     def task(
@@ -72,10 +80,8 @@ def _dequantize(layout: Layout) -> Task:
         step: int,
     ) -> None:
         by_row = by_column + PANEL_ROWS * size
-        blocks = ceildiv(columns, size)
-        for panel in range(
-            index * step, min((index + 1) * step, ceildiv(skipped + rows, PANEL_ROWS))
-        ):
+        blocks, panel_count = ceildiv(columns, size), ceildiv(skipped + rows, PANEL_ROWS)
+        for panel in range(index * step, min((index + 1) * step, panel_count)):
             top = panel * PANEL_ROWS - skipped
             for block in range(blocks):
                 decode(panels + (panel * blocks + block) * block_bytes, by_column)

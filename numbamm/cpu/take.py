@@ -11,11 +11,11 @@ from .._integers import ceildiv
 from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, panel_block_bytes
 from .copies import plan_permutation, share_rows
-from .dequantize import decode_block
+from .dequantize import block_decoder
 from .floats import DTYPE_CODES, read_floats, write_floats
 from .kernel import Task, kernel
 from .plan import Job, Place, Plan, Workspace, arguments
-from .simd import Bytes, Doubles, Floats, Int64s, Pointer, address_of, tile
+from .simd import Bytes, Doubles, Floats, Int64s, address_of, tile
 
 _RUN = 1024
 _address = tile(address_of)
@@ -106,10 +106,7 @@ def _take() -> Task:
 def _decode_rows(layout: Layout) -> Task:
     """Chosen rows of panels as float32. It decodes a row's whole panel, and keeps one lane."""
     size, block_bytes = layout.block_size, panel_block_bytes(layout)
-
-    @tile
-    def decode(block: Pointer, out: Pointer) -> None:
-        decode_block(layout, block, out)
+    decode = block_decoder(layout)
 
     @njit
     def task(

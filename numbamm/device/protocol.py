@@ -111,7 +111,8 @@ class Device(Protocol):
         """(a, b, out): `out = scale * (a @ b)`, with the operands and the result cast to `dtype`.
 
         Each has two axes or more, though the arrays themselves may lack those of length 1. The
-        leading ones broadcast to out's. The depth may be 0, and `out` overlaps nothing.
+        leading ones broadcast to out's. The depth may be 0, and `out` overlaps nothing. On a
+        GPU it has this dtype.
         """
 
     def linear(

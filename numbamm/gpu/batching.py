@@ -19,8 +19,13 @@ class _Batch(NamedTuple):
     done: Any  # an event
 
 
-def map_rows(context: Context, step: Step, x: NDArray[Any], out: NDArray[Any]) -> None:
-    """Fill `out` by `step(rows of x, rows of out)`, on contiguous tensors. They don't overlap."""
+def map_rows(context: Context, step: Step, x: Any, out: Any) -> None:
+    """Fill `out` by `step(rows of x, rows of out)`, on contiguous tensors.
+
+    Both are such tensors already, or both are on the host. They don't overlap.
+    """
+    if isinstance(x, Tensor):
+        return step(x, out)
     config, rows = context.config, min(context.config.batch_size, len(x))
     if config.dynamic_batching and rows > 1:
         row_bytes = sum(math.prod(array.shape[1:]) * array.itemsize for array in (x, out))

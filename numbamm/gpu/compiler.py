@@ -93,7 +93,7 @@ def _compile(kernel: Kernel, capability: Capability) -> bytes:
     from numba.cuda.cudadrv import nvvm
     from numba.cuda.extending import intrinsic
 
-    body, threads, resident = kernel.program
+    _, threads, resident = kernel.program
     frames = []
 
     def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
@@ -104,7 +104,7 @@ def _compile(kernel: Kernel, capability: Capability) -> bytes:
                 given.append(
                     pointer_at(Value(value, np.int64), dtype) if is_pointer else Value(value, dtype)
                 )
-            body(*given)
+            kernel.emit(*given)
         frames.append(frame)
         return context.get_dummy_value()
 

@@ -19,7 +19,8 @@ from .quantized.product import Epilogue, multiply
 from .quantized.storage import DeviceStorage
 from .quantized.streaming import decode_anywhere, multiply_anywhere, multiply_backward
 from .routing import Routing
-from .selection import axes, feedback, sampling
+from .selection import driver as selection
+from .selection import feedback, sampling
 from .simt import register_dtype
 from .tensor import Array, Tensor
 from .transformer import attention, rows
@@ -195,7 +196,7 @@ class GpuDevice(Context):
         return lambda indices, out: take(self, table, out, indices, scale, add)
 
     def top_k(self, a: Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
-        return functools.partial(axes.select, self, mode, sort, nan_first)
+        return functools.partial(selection.select, self, mode, sort, nan_first)
 
     repeated_product = repeats.product
     accumulate = _planned(feedback.accumulate)

@@ -4,19 +4,24 @@ import functools
 import inspect
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from itertools import starmap
-from typing import Any, NamedTuple, TypeAlias
+from itertools import islice, starmap
+from typing import Any, NamedTuple, TypeAlias, get_args, get_type_hints
 
 import numpy as np
 
-from .simt import Pointer
+from .simt import Pointer, Value
 from .tensor import Tensor
 
 Constants: TypeAlias = tuple[Any, ...]
+_SINGLE = Pointer, Value
 
 
 class Program(NamedTuple):
-    """What each thread does. The annotations of `body` declare the kernel's parameters."""
+    """What each thread does. The annotations of `body` declare the kernel's parameters.
+
+    A named tuple stands for its fields, which a launch passes one by one. Where their dtypes are
+    functions of one dtype, `Annotated[Group, dtype]` gives it.
+    """
 
     body: Callable[..., None]
     threads: int  # in a block
@@ -31,12 +36,18 @@ class Parameter(NamedTuple):
 class Kernel:
     def __init__(self, name: str, program: Program, instructions: tuple[str, ...] = ()) -> None:
         self.name, self.program, self.instructions = name, program, instructions
-        kinds = (p.annotation for p in inspect.signature(program.body).parameters.values())
-        self.parameters = [
-            Parameter(kind.__origin__ is Pointer, np.dtype(kind.__metadata__[0])) for kind in kinds
-        ]
+        self._kinds = [p.annotation for p in inspect.signature(program.body).parameters.values()]
+        self.parameters = [parameter for kind in self._kinds for parameter in _declared(kind)]
         codes = ("Q" if is_pointer else dtype.char for is_pointer, dtype in self.parameters)
         self._format = struct.Struct("".join(f"{code}0q" for code in codes))
+
+    def emit(self, *values: Pointer | Value) -> None:
+        """Run the program's body, on a value for each parameter."""
+        rest = iter(values)
+        classes = (getattr(kind, "__origin__", kind) for kind in self._kinds)
+        self.program.body(
+            *(next(rest) if c in _SINGLE else c(*islice(rest, len(c._fields))) for c in classes)
+        )
 
     def pack(self, arguments: Sequence[Any]) -> bytes:
         """The arguments in their parameters' dtypes, each at a multiple of 8 bytes."""
@@ -59,6 +70,15 @@ class Kernel:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def _declared(kind: Any, group_dtype: Any = None) -> list[Parameter]:
+    base, dtype = get_args(kind) or (kind, None)
+    if base not in _SINGLE:
+        fields = get_type_hints(base, include_extras=True).values()
+        return [parameter for field in fields for parameter in _declared(field, dtype)]
+    dtype = dtype(group_dtype) if inspect.isfunction(dtype) else dtype
+    return [Parameter(base is Pointer, np.dtype(dtype))]
 
 
 class Family:

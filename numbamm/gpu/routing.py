@@ -1,5 +1,6 @@
 """Grouping the rows of a product into tiles that each meet one expert, without asking the host."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,11 @@ from .tensor import Tensor
 
 NOTHING = -1  # in the place of a slot or an expert
 _THREADS = 256
+
+
+def tile_size_for(rows: int, sizes: Collection[int]) -> int:
+    """The smallest that holds the rows, or else the largest."""
+    return min((size for size in sizes if size >= rows), default=max(sizes))
 
 
 class Routing(NamedTuple):
@@ -61,11 +67,18 @@ class Tile(NamedTuple):
         return self.routes + self.number.to(np.int64) * (1 + self.size) + place
 
 
-def open_tile(routes: Pointer, number: Value, size: int, slots: Value) -> Tile:
-    """In a kernel: the block's tile. The block ends here if that is empty."""
-    tile = Tile(routes, number, size, slots)
-    simt.return_if(tile.expert() == NOTHING)
-    return tile
+class Tiles(NamedTuple):
+    """In a kernel: the tiles of one launch, from number `first`."""
+
+    routes: Int32s
+    first: Int32
+    slots: Int32
+
+    def open(self, index: Value, size: int) -> Tile:
+        """The block's tile. The block ends here if that is empty."""
+        tile = Tile(self.routes, self.first + index, size, self.slots)
+        simt.return_if(tile.expert() == NOTHING)
+        return tile
 
 
 @kernel({(): "SHFL"})
@@ -73,7 +86,7 @@ def _group_slots() -> Program:
     """A block lists one expert's slots, in order, in the rows of the table that `Tile` reads.
 
     Expert `e`, with `n` slots before it, starts at tile `n // size + e`. That leaves each expert
-    room enough, and no block has to hear from another.
+    room enough, and no block has to wait for another.
     """
 
     def body(indices: Int64s, table: Int32s, slots: Int32, size: Int32) -> None:

@@ -36,7 +36,7 @@ def test_rounded_activations_and_a_narrow_cache_stay_close(cache_dtype, make_gpu
 @pytest.mark.parametrize("level", [Level.NONE, Level.BASIC])
 def test_lower_levels_of_graph_optimization(level, make_gpu, launched):
     check_against_kyutai("mlx-q4", steps=2, gpu=make_gpu(graph_optimization=level))
-    assert any("add_parts" in name for name in launched) == (level == Level.NONE)
+    assert any("add_splits" in name for name in launched) == (level == Level.NONE)
 
 
 def test_a_model_on_the_cpu_stays_there_inside_a_block(gpu, launched):

@@ -10,7 +10,7 @@ from ..._arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from ..._integers import ceildiv, round_up
 from ..config import TensorDataType
 from ..context import Context
-from ..copying import contiguous, packed
+from ..copying import packed
 from ..tensor import Axis, Tensor, merged_axes, with_axes
 from . import vectors
 from .choice import FEW_ROWS, Method, best, options
@@ -59,7 +59,8 @@ def multiply(
     axes = merged_axes((a, b, out), out.ndim - 2)
     padding = [Axis(1, (0, 0, 0))] * (2 - len(axes))
     a, b, out = with_axes((a, b, out), out.ndim - 2, padding + axes)
-    multiply_lines(context, a, b, out, Epilogue(scale, _with_unit_step(context, bias)), exact)
+    epilogue = Epilogue(scale, None if bias is None else packed(context, bias))
+    multiply_lines(context, a, b, out, epilogue, exact)
 
 
 def multiply_lines(
@@ -84,13 +85,6 @@ def is_too_small_to_narrow(context: Context, a_shape: Sequence[int], columns: in
     """Ask this of a whole product, before it is cut into batches."""
     cores = context.config.tensor_cores
     return cores.auto_mixed_precision and min(*a_shape[-2:], columns) < cores.min_matrix_size
-
-
-def finish(context: Context, sums: Tensor, out: Tensor, scale: float, bias: Tensor | None) -> None:
-    """`out = scale * sums + bias`, for matrices."""
-    if out.size:
-        parts = contiguous(context, sums)[None, None, None]
-        _add_parts(context, parts, out[None, None], Epilogue(scale, _with_unit_step(context, bias)))
 
 
 def _narrowed(context: Context, stack: Tensor, dtype: np.dtype[Any]) -> tuple[Tensor, Tensor]:
@@ -160,7 +154,3 @@ def _sum_dtype(a: np.dtype[Any], b: np.dtype[Any], out: np.dtype[Any]) -> np.dty
     if out.kind in "biu":
         return np.dtype(np.int64 if out.itemsize == 8 else np.int32)
     return FLOAT64 if FLOAT64 in (a, b, out) else FLOAT32
-
-
-def _with_unit_step(context: Context, bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else packed(context, bias)

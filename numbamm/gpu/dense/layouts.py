@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._integers import round_up
 from ..context import Context
 from ..copying import ALIGNMENT, copy
 from ..tensor import Tensor
@@ -29,7 +30,7 @@ def empty_like_lines(
     context: Context, shape: Sequence[int], dtype: np.dtype[Any], along_depth: bool
 ) -> Tensor:
     *outer, length = shape if along_depth else (*shape[:-2], shape[-1], shape[-2])
-    padded = context.scratch((*outer, length + -length % (ALIGNMENT // dtype.itemsize)), dtype)
+    padded = context.scratch((*outer, round_up(length, ALIGNMENT // dtype.itemsize)), dtype)
     return padded[..., :length] if along_depth else padded[..., :length].mT
 
 

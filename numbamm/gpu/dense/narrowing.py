@@ -1,7 +1,7 @@
 """Floats to 16 bits. Each line is first scaled by a power of two, so that none overflows."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,12 @@ from ..._integers import ceildiv
 from .. import simt
 from ..context import Context
 from ..kernel import Program, kernel
-from ..simt import WARP, Floats, Int32, Int32s, Int64, Pointer, Value, Var
+from ..simt import WARP, Elements, Floats, Int32, Int32s, Int64, Pointer, Value, Var
+from ..simt.powers import INFINITY_BITS, multiplier_for, undo
 from ..tensor import Tensor
 from .layouts import empty_like_lines, is_along_depth
 
 _WARPS, _ROWS, _LOADS = 4, 16, 4  # a warp takes this many rows, and loads for each
-_TOP_EXPONENT = 14  # of the largest value after scaling; float16 reaches 15
-_INFINITY = 0x7F800000
 
 
 def narrowed(context: Context, lines: Tensor, dtype: np.dtype[Any]) -> tuple[Tensor, Tensor]:
@@ -27,19 +26,26 @@ def narrowed(context: Context, lines: Tensor, dtype: np.dtype[Any]) -> tuple[Ten
     source, target = (lines, out) if by_row else (lines.T, out.T)
     rows, columns = source.shape
     blocks = ceildiv(rows, _WARPS * _ROWS) * ceildiv(columns, WARP * _LOADS)
-    layout = rows, columns, *source.steps
-    context.launch(_find_peaks(lines.dtype, by_row), blocks, source, peaks, *layout)
-    arguments = source, peaks, target, scales, target.steps[0], *layout
-    context.launch(_narrow(lines.dtype, dtype, by_row), blocks, *arguments)
+    matrix = source, rows, columns, *source.steps
+    context.launch(_find_peaks(lines.dtype, by_row), blocks, *matrix, peaks)
+    results = target, scales, target.steps[0]
+    context.launch(_narrow(lines.dtype, dtype, by_row), blocks, *matrix, peaks, *results)
     return out, scales
+
+
+class _Matrix(NamedTuple):
+    start: Elements
+    rows: Int32
+    columns: Int32
+    row_step: Int64
+    column_step: Int64
 
 
 class _Patch:
     """A warp's part of the matrix."""
 
-    def __init__(
-        self, source: Pointer, rows: Value, columns: Value, row_step: Value, column_step: Value
-    ) -> None:
+    def __init__(self, matrix: _Matrix) -> None:
+        source, rows, columns, self._row_step, column_step = matrix
         across = (columns - 1) // (WARP * _LOADS) + 1
         self._top = (simt.block_index() // across * _WARPS + simt.warp_index()) * _ROWS
         self._bottom = simt.minimum(self._top + _ROWS, rows)
@@ -47,7 +53,6 @@ class _Patch:
         self.columns = [left + load * WARP for load in range(_LOADS)]
         self.inside = [column < columns for column in self.columns]
         self._starts = [source.read_only() + c.to(np.int64) * column_step for c in self.columns]
-        self._row_step = row_step
 
     def rows(self) -> Iterator[tuple[Value, list[Value]]]:
         for row in simt.loop(self._bottom, start=self._top):
@@ -59,21 +64,14 @@ class _Patch:
 def _find_peaks(dtype: np.dtype[Any], by_row: bool) -> Program:
     """The bits of each line's largest finite magnitude, which rise as it does."""
 
-    def body(
-        source: Annotated[Pointer, dtype],
-        peaks: Int32s,
-        rows: Int32,
-        columns: Int32,
-        row_step: Int64,
-        column_step: Int64,
-    ) -> None:
-        patch = _Patch(source, rows, columns, row_step, column_step)
+    def body(matrix: Annotated[_Matrix, dtype], peaks: Int32s) -> None:
+        patch = _Patch(matrix)
         by_column = [Var(simt.constant(0, np.int32)) for _ in patch.columns]
         for row, values in patch.rows():
             peak = simt.constant(0, np.int32)
             for value, column_peak in zip(values, by_column, strict=True):
                 bits = abs(value).view(np.int32)
-                bits = simt.where(bits < _INFINITY, bits, 0)
+                bits = simt.where(bits < INFINITY_BITS, bits, 0)
                 peak, column_peak.value = (
                     simt.maximum(peak, bits),
                     simt.maximum(column_peak.value, bits),
@@ -95,25 +93,20 @@ def _narrow(old: np.dtype[Any], new: np.dtype[Any], by_row: bool) -> Program:
     """Scale each line by the power of two that its peak asks for, round it, and note its scale."""
 
     def body(
-        source: Annotated[Pointer, old],
+        matrix: Annotated[_Matrix, old],
         peaks: Int32s,
         out: Annotated[Pointer, new],
         scales: Floats,
         out_step: Int64,
-        rows: Int32,
-        columns: Int32,
-        row_step: Int64,
-        column_step: Int64,
     ) -> None:
-        patch = _Patch(source, rows, columns, row_step, column_step)
+        patch = _Patch(matrix)
         for row, values in patch.rows():
             for column, is_inside, value in zip(patch.columns, patch.inside, values, strict=True):
                 with simt.when(is_inside):
                     line, place = (row, column) if by_row else (column, row)
-                    exponent = simt.maximum((peaks.read_only()[line] >> 23) - _TOP_EXPONENT, 1)
-                    inverse = (254 - exponent << 23).view(np.float32)
-                    (out + row.to(np.int64) * out_step)[column] = value * inverse
+                    multiplier = multiplier_for(peaks.read_only()[line])
+                    (out + row.to(np.int64) * out_step)[column] = value * multiplier
                     with simt.when(place == 0):
-                        scales[line] = (exponent << 23).view(np.float32)
+                        scales[line] = undo(multiplier)
 
     return Program(body, _WARPS * WARP)

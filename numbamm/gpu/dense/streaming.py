@@ -8,7 +8,7 @@ import numpy as np
 from ..._arrays import native
 from ..batching import map_rows
 from ..context import Context
-from ..copying import contiguous, fill
+from ..copying import contiguous
 from ..tensor import Array, Tensor
 from .driver import is_too_small_to_narrow, multiply
 
@@ -16,21 +16,14 @@ from .driver import is_too_small_to_narrow, multiply
 def plan_matmul(
     context: Context, layouts: tuple[Any, ...], dtype: np.dtype[Any], scale: float
 ) -> Callable[[Array, Array, Array], None]:
-    """`layouts` has the dtype, shape and strides of `a`, of `b` and of the result."""
+    """`layouts` has the dtype, shape and strides of `a`, of `b` and of the result, in `dtype`."""
 
     def plan(*arrays: Array) -> None:
         a, b, out = (
             array.strided(shape, strides) if isinstance(array, Tensor) else array.reshape(shape)
             for array, (_, shape, strides) in zip(arrays, layouts, strict=True)
         )
-        result = out
-        if out.dtype != dtype:
-            result = (context.empty if isinstance(out, Tensor) else np.empty)(out.shape, dtype)
-        multiply_anywhere(
-            context, _cast(context, a, dtype), _cast(context, b, dtype), result, scale
-        )
-        if result is not out:
-            fill(context, out, result)
+        multiply_anywhere(context, _cast(context, a, dtype), _cast(context, b, dtype), out, scale)
 
     return plan
 

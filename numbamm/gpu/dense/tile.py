@@ -35,6 +35,15 @@ class Types(NamedTuple):
         return " ".join(dtype.name for dtype in self[:5]) + " narrowed" * self.is_narrowed
 
 
+class _Steps(NamedTuple):
+    """An operand's, in elements, along the two axes of its stack and the two of a matrix."""
+
+    outer: Int64
+    inner: Int64
+    line: Int64
+    depth: Int64
+
+
 class Lines(NamedTuple):
     """An operand, from the tile's first line and depth."""
 
@@ -119,18 +128,9 @@ def tiled_program(
         depth: Int32,
         part_depth: Int32,
         inner_matrices: Int32,
-        a_outer: Int64,
-        a_inner: Int64,
-        a_line: Int64,
-        a_depth: Int64,
-        b_outer: Int64,
-        b_inner: Int64,
-        b_line: Int64,
-        b_depth: Int64,
-        out_outer: Int64,
-        out_inner: Int64,
-        out_row: Int64,
-        out_column: Int64,
+        a_steps: _Steps,
+        b_steps: _Steps,
+        out_steps: _Steps,
         out_part: Int64,
     ) -> None:
         down, across = (rows - 1) // shape[0] + 1, (columns - 1) // shape[1] + 1
@@ -142,23 +142,29 @@ def tiled_program(
         part = simt.block_index(1)
         skipped = part * part_depth
 
-        def moved(whole: Lines, line: Value, depth: Value) -> Lines:
-            return whole._replace(start=whole.at(line, depth), left=whole.left - line)
+        def lines(
+            start: Pointer,
+            steps: _Steps,
+            inner: Value | int,
+            count: Value,
+            line: Value,
+            depth: Value,
+        ) -> Lines:
+            whole = Lines(start + steps.outer * outer + steps.inner * inner, *steps[2:], count)
+            return whole._replace(start=whole.at(line, depth), left=count - line)
 
         # With routes, `inner` is a tile of rows, which names its matrix of `b`.
         expert = (routes + inner * _wide(1 + rows)).load_if(~routes.is_null()).to(np.int64)
         simt.return_if(expert == NOTHING)
         skipped_columns = expert * _wide(columns) + _wide(column)
-        a = a.read_only() + a_outer * outer + a_inner * inner
-        b = b.read_only() + b_outer * outer + b_inner * simt.where(routes.is_null(), inner, expert)
-        out += out_outer * outer + out_inner * inner + out_part * _wide(part)
+        b_inner = simt.where(routes.is_null(), inner, expert)
         tile = Tile(
             types,
-            moved(Lines(a, a_line, a_depth, rows), row, skipped),
-            moved(Lines(b, b_line, b_depth, columns), column, skipped),
+            lines(a.read_only(), a_steps, inner, rows, row, skipped),
+            lines(b.read_only(), b_steps, b_inner, columns, column, skipped),
             simt.minimum(depth - skipped, part_depth),
             column,
-            moved(Lines(out, out_row, out_column, rows), row, column),
+            lines(out + out_part * _wide(part), out_steps, inner, rows, row, column),
             scale,
             bias.read_only() + skipped_columns,
             ~bias.is_null(),

@@ -1,14 +1,14 @@
 """Reading rows of x, and laying them out for the products that take them as floats."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from ..._arrays import FLOAT16, FLOAT32
 from .. import simt
 from ..kernel import Program, kernel
-from ..routing import NOTHING, open_tile
-from ..simt import Floats, Int32, Int32s, Pointer, Value, Words
+from ..routing import NOTHING, Tiles
+from ..simt import Elements, Floats, Int32, Int32s, Pointer, Value, Words
 from ..simt.powers import divide, multiplier_for, peak_of
 
 RUN = 8  # columns that a thread reads at once
@@ -16,28 +16,43 @@ STEP_BLOCKS = 4  # a row's four lanes in a tensor-core product each take a block
 _THREADS = 256
 
 
-def row_of(x: Pointer, slot: Value, slots_per_row: Value, columns: Value) -> tuple[Pointer, Value]:
-    """A slot's row and its length, which is 0 if there is no such slot."""
-    row = simt.maximum(slot, 0) // slots_per_row
-    start = x.read_only() + row.to(np.int64) * columns.to(np.int64)
-    return start, simt.where(slot == NOTHING, 0, columns)
+class Rows(NamedTuple):
+    """Contiguous rows of x. If `order` isn't null, it lists their columns in the weights' order."""
+
+    start: Elements
+    order: Int32s
+    slots_per_row: Int32
+    columns: Int32
+
+    def row(self, slot: Value) -> "Row":
+        number = simt.maximum(slot, 0) // self.slots_per_row
+        start = self.start.read_only() + number.to(np.int64) * self.columns.to(np.int64)
+        return Row(start, simt.where(slot == NOTHING, 0, self.columns), self.order)
 
 
-def read_run(row: Pointer, length: Value, order: Pointer, first: Value) -> Value:
-    """`RUN` columns in the weights' order, with zeros past the end."""
-    run = simt.Var(simt.constant(0, simt.register_dtype(row.dtype), RUN))
-    for is_plain in simt.either(
-        order.is_null() & (row.address & 15 == 0) & (first + RUN <= length)
-    ):
-        if is_plain:
-            run.value = (row + first).load(RUN)
-            continue
-        for column in simt.loop(first + RUN, start=first):
-            place = simt.Var(column)
-            with simt.when(~order.is_null() & (column < length)):
-                place.value = order.read_only()[column]
-            run.value = simt.vector([*run.value[1:], (row + place.value).load_if(column < length)])
-    return run.value
+class Row(NamedTuple):
+    start: Pointer
+    length: Value  # 0 for a tile's spare place
+    order: Pointer
+
+    def run(self, first: Value) -> Value:
+        """`RUN` columns in the weights' order, with zeros past the end."""
+        start, length, order = self
+        run = simt.Var(simt.constant(0, simt.register_dtype(start.dtype), RUN))
+        is_whole = order.is_null() & (start.address & 15 == 0) & (first + RUN <= length)
+        for at_once in simt.either(is_whole):
+            if at_once:
+                run.value = (start + first).load(RUN)
+                continue
+            for column in simt.loop(first + RUN, start=first):
+                run.value = simt.vector([*run.value[1:], self.element(column)])
+        return run.value
+
+    def element(self, column: Value) -> Value:
+        place = simt.Var(column)
+        with simt.when(~self.order.is_null() & (column < self.length)):
+            place.value = self.order.read_only()[column]
+        return (self.start + place.value).load_if(column < self.length)
 
 
 @kernel({(FLOAT32, 16): "LDG.E.128 STG.E.128"})
@@ -48,25 +63,19 @@ def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
     """
 
     def body(
-        x: Annotated[Pointer, dtype],
-        order: Int32s,
-        routes: Int32s,
+        x: Annotated[Rows, dtype],
+        tiles: Tiles,
         halves: Words,
         multipliers: Floats,
-        first_tile: Int32,
-        slots: Int32,
-        slots_per_row: Int32,
-        columns: Int32,
         runs: Int32,  # in a padded row
         block_runs: Int32,
     ) -> None:
         token = simt.block_index()
         index, place = divide(token, tile_size)
-        slot = open_tile(routes, first_tile + index, tile_size, slots).slot(place)
-        row, length = row_of(x, slot, slots_per_row, columns)
+        row = x.row(tiles.open(index, tile_size).slot(place))
         peak = simt.Var(simt.constant(0, np.float32))
         for run in simt.loop(runs, start=simt.thread_index(), step=_THREADS):
-            peak.value = simt.fmax_nan(peak.value, peak_of(read_run(row, length, order, run * RUN)))
+            peak.value = simt.fmax_nan(peak.value, peak_of(row.run(run * RUN)))
         multiplier = multiplier_for(simt.block_reduce(peak.value, simt.fmax_nan))
         with simt.when(simt.thread_index() == 0):
             multipliers[token] = multiplier
@@ -76,7 +85,7 @@ def narrow_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
             four, in_step = divide(run // block_runs, STEP_BLOCKS)
             line = four * block_runs + run % block_runs
             to = out + ((line * tile_size + place) * STEP_BLOCKS + in_step) * (RUN // 2)
-            to.cast(np.float16).store(read_run(row, length, order, run * RUN) * multiplier)
+            to.cast(np.float16).store(row.run(run * RUN) * multiplier)
 
     return Program(body, _THREADS)
 
@@ -87,21 +96,12 @@ def pad_rows(dtype: np.dtype[Any], tile_size: int) -> Program:
     wide = simt.register_dtype(dtype)
 
     def body(
-        x: Annotated[Pointer, dtype],
-        order: Int32s,
-        routes: Int32s,
-        padded: Annotated[Pointer, wide],
-        first_tile: Int32,
-        slots: Int32,
-        slots_per_row: Int32,
-        columns: Int32,
-        runs: Int32,
+        x: Annotated[Rows, dtype], tiles: Tiles, padded: Annotated[Pointer, wide], runs: Int32
     ) -> None:
         index, place = divide(simt.block_index(), tile_size)
-        slot = open_tile(routes, first_tile + index, tile_size, slots).slot(place)
-        row, length = row_of(x, slot, slots_per_row, columns)
+        row = x.row(tiles.open(index, tile_size).slot(place))
         out = padded + index.to(np.int64) * runs.to(np.int64) * (tile_size * RUN) + place * RUN
         for run in simt.loop(runs, start=simt.thread_index(), step=_THREADS):
-            (out + run * (tile_size * RUN)).store(read_run(row, length, order, run * RUN))
+            (out + run * (tile_size * RUN)).store(row.run(run * RUN))
 
     return Program(body, _THREADS)

@@ -10,12 +10,12 @@ from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
-from ..routing import open_tile
-from ..simt import Bytes, Int32, Int32s, Pointer, Value
+from ..routing import Tiles
+from ..simt import Pointer, Value
 from ..simt.powers import divide
 from . import strips
 from .activations import RUN
-from .tiles import Results, Teams, totals
+from .tiles import Matrix, Results, totals
 
 WARPS = {1: 16, 4: 8, 8: 8}  # for each size of tile; fewer have more registers each
 STEP_BLOCKS = simt.WARP // PANEL_ROWS
@@ -33,23 +33,14 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
     warps = WARPS[tile_size]
 
     def body(
-        panels: Bytes,
+        matrix: Matrix,
+        tiles: Tiles,
+        results: Annotated[Results, dtype],
         padded: Annotated[Pointer, wide],
-        routes: Int32s,
-        out: Annotated[Pointer, dtype],
-        bias: Annotated[Pointer, wide],
-        scale: Annotated[Value, wide],
-        add: Int32,
-        first_row: Int32,
-        width: Int32,
-        blocks: Int32,
-        team_shift: Int32,
-        first_tile: Int32,
-        slots: Int32,
     ) -> None:
-        tile = open_tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        tile, blocks = tiles.open(simt.block_index(1), tile_size), matrix.blocks
         expert = tile.expert()
-        teams = Teams(warps, team_shift, PANEL_ROWS, first_row + expert * width, width)
+        teams = matrix.teams(warps, PANEL_ROWS, expert)
         in_step, lane = divide(simt.lane_index(), PANEL_ROWS)
         first_block = simt.block_index(1).to(np.int64) * blocks.to(np.int64)
 
@@ -58,7 +49,7 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
         for step in simt.loop(steps, start=teams.member(), step=teams.size):
             pair, part = divide(step, parts)
             block = pair * STEP_BLOCKS + in_step
-            start = strips.block_at(layout, panels, teams.panel(), blocks, block)
+            start = matrix.block(layout, teams.panel(), block)
             x = padded + (first_block + block.to(np.int64)) * (tile_size * layout.block_size)
             with simt.when(block < blocks):
                 for groups in strips.groups_of_part(layout, part):
@@ -74,9 +65,8 @@ def multiply_exactly(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Pr
             both = own.value + simt.shuffle_xor(own.value, PANEL_ROWS)
             with simt.when(in_step == 0):
                 partial[(simt.warp_index() * tile_size + place) * PANEL_ROWS + lane] = both
-        results = Results(out, bias, scale, add)
         for total in totals(tile, teams, partial, PANEL_ROWS):
-            results.write(total.value, expert, total.slot, total.row - teams.first_row, width)
+            results.write(total.value, expert, total.slot, total.column, matrix.width)
 
     return Program(body, warps * simt.WARP)
 

@@ -12,19 +12,20 @@ from typing import Annotated, Any
 import numpy as np
 
 from ..._arrays import FLOAT32
+from ..._integers import ceildiv
 from ...formats.families import e4m3
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
-from ..routing import open_tile
-from ..simt import Bytes, Float32, Floats, Int32, Int32s, Pointer, Value, Words
+from ..routing import Tiles
+from ..simt import Bytes, Floats, Int32, Int32s, Pointer, Value, Words
 from ..simt.powers import divide, multiplier_for, peak_of, undo
 from . import strips
 from .activations import RUN, STEP_BLOCKS
 from .strips import QUAD
-from .tiles import Results, Teams, totals
+from .tiles import Matrix, Results, totals
 
 WARPS = {16: 16, 32: 8, 64: 8}  # for each size of tile
 TEAM_ROWS = 2 * PANEL_ROWS
@@ -51,24 +52,15 @@ def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progr
     eights, block_runs = tile_size // _TOKENS, layout.block_size // RUN
 
     def body(
-        panels: Bytes,
+        matrix: Matrix,
+        tiles: Tiles,
+        results: Annotated[Results, dtype],
         row_multipliers: Floats,
         halves: Words,
         x_multipliers: Floats,
-        routes: Int32s,
-        out: Annotated[Pointer, dtype],
-        bias: Floats,
-        scale: Float32,
-        add: Int32,
-        first_row: Int32,
-        width: Int32,
-        blocks: Int32,
-        team_shift: Int32,
-        first_tile: Int32,
-        slots: Int32,
     ) -> None:
-        tile = open_tile(routes, first_tile + simt.block_index(1), tile_size, slots)
-        teams = Teams(warps, team_shift, TEAM_ROWS, first_row + tile.expert() * width, width)
+        tile, blocks = tiles.open(simt.block_index(1), tile_size), matrix.blocks
+        teams = matrix.teams(warps, TEAM_ROWS, tile.expert())
         quad, in_step = divide(simt.lane_index(), STEP_BLOCKS)
         panel, in_panel = teams.panel(quad * QUAD & PANEL_ROWS), quad * QUAD & PANEL_ROWS - 1
         multipliers = (row_multipliers.read_only() + panel * PANEL_ROWS + in_panel).load(QUAD)
@@ -79,11 +71,11 @@ def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progr
         def block_for(step: Value) -> Pointer:
             """Past the end it is the last block, which meets zeros."""
             block = simt.minimum(divide(step, parts)[0] * STEP_BLOCKS + in_step, blocks - 1)
-            return strips.block_at(layout, panels, panel, blocks, block)
+            return matrix.block(layout, panel, block)
 
         zeros = simt.constant(0, np.float32, 4)
         sums = [(simt.Var(zeros), simt.Var(zeros)) for _ in range(eights)]
-        span = (fours * parts + simt.block_count(2) - 1) // simt.block_count(2)
+        span = ceildiv(fours * parts, simt.block_count(2))
         skipped = simt.block_index(2) * span
         stop = simt.minimum(skipped + span, fours * parts)
         for step in simt.loop(stop, start=skipped + teams.member(), step=teams.size):
@@ -104,12 +96,11 @@ def multiply_many(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progr
                 quad_sums = [own.value[token + row] for own in halves_of_quad for row in (0, 2)]
                 place = mine + (eight * _TOKENS + token) * _PITCH
                 place.store(simt.vector(quad_sums) * undo(multipliers))
-        out += (simt.block_index(2) * slots).to(np.int64) * width.to(np.int64)
-        results, expert = Results(out, bias, scale, add), tile.expert()
-        teams = teams._replace(first_row=first_row + expert * width)
-        for total in totals(tile, teams, partial, _PITCH):
+        earlier = (simt.block_index(2) * tiles.slots).to(np.int64) * matrix.width.to(np.int64)
+        results, expert = results._replace(out=results.out + earlier), tile.expert()
+        for total in totals(tile, matrix.teams(warps, TEAM_ROWS, expert), partial, _PITCH):
             value = total.value * undo(x_multipliers[simt.block_index(1) * tile_size + total.place])
-            results.write(value, expert, total.slot, total.row - teams.first_row, width)
+            results.write(value, expert, total.slot, total.column, matrix.width)
 
     return Program(body, warps * simt.WARP)
 
@@ -149,7 +140,7 @@ def _unpacker(
     scale = _twice(row.scale(group, multiplier))
     offset = _twice(row.offset(group, multiplier)) if layout.dmin else 0
     return lambda word: [
-        simt.half2_fma(pair, scale, offset) for pair in _values(layout, layout.codes(row, word))
+        simt.half2("fma", pair, scale, offset) for pair in _values(layout, layout.codes(row, word))
     ]
 
 

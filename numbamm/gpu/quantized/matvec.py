@@ -17,14 +17,14 @@ from ...formats.panels import PANEL_ROWS
 from ...formats.table import LAYOUTS
 from .. import simt
 from ..kernel import Program, kernel
-from ..routing import open_tile
-from ..simt import WARP, Bytes, Float32, Floats, Int32, Int32s, Pointer, Value
+from ..routing import Tiles
+from ..simt import WARP, Pointer, Value
 from ..simt.powers import divide, peak_of
 from . import strips
-from .activations import RUN, read_run, row_of
+from .activations import RUN, Row, Rows
 from .outliers import SPAN, dot_span, limit_of
 from .strips import QUAD
-from .tiles import Results, Teams, totals
+from .tiles import Matrix, Results, totals
 
 WARPS = 16
 _THREADS = WARPS * WARP
@@ -57,26 +57,14 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
     parts, record = strips.parts_in(layout), record_bytes(layout)
 
     def body(
-        panels: Bytes,
-        x: Annotated[Pointer, dtype],
-        order: Int32s,
-        routes: Int32s,
-        out: Annotated[Pointer, dtype],
-        bias: Floats,
-        scale: Float32,
-        add: Int32,
-        first_row: Int32,
-        width: Int32,
-        blocks: Int32,
-        team_shift: Int32,
-        first_tile: Int32,
-        slots: Int32,
-        slots_per_row: Int32,
-        columns: Int32,
+        matrix: Matrix,
+        tiles: Tiles,
+        results: Annotated[Results, dtype],
+        x: Annotated[Rows, dtype],
     ) -> None:
-        tile = open_tile(routes, first_tile + simt.block_index(1), tile_size, slots)
+        tile, blocks = tiles.open(simt.block_index(1), tile_size), matrix.blocks
         expert = tile.expert()
-        teams = Teams(WARPS, team_shift, PANEL_ROWS, first_row + expert * width, width)
+        teams = matrix.teams(WARPS, PANEL_ROWS, expert)
         in_step, quad = divide(simt.lane_index(), PANEL_ROWS // QUAD)
         panel, records = teams.panel(), simt.shared(np.uint8, _ROOM)
 
@@ -87,15 +75,14 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
         def prefetch(step: Value) -> None:
             block, part = locate(step)
             with simt.when(block < blocks):
-                start = strips.block_at(layout, panels, panel, blocks, block)
+                start = matrix.block(layout, panel, block)
                 strips.prefetch(layout, start, part * QUAD + quad, parts * QUAD)
 
         prefetch(teams.member())
         peaks = simt.shared(np.float32, tile_size * _THREADS)
         for place in range(tile_size):
-            row, length = row_of(x, tile.slot(place), slots_per_row, columns)
             rounded_row = records + blocks * (place * record)
-            peak = _round_row(layout, row, length, order, blocks, rounded_row)
+            peak = _round_row(layout, x.row(tile.slot(place)), blocks, rounded_row)
             peaks[simt.thread_index() + place * _THREADS] = peak
         simt.barrier()
         limits = [limit_of(peaks + place * _THREADS, WARPS) for place in range(tile_size)]
@@ -105,7 +92,7 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
         for step in simt.loop(steps, start=teams.member(), step=teams.size):
             prefetch(step + simt.maximum(teams.size, parts))
             block, part = locate(step)
-            start = strips.block_at(layout, panels, panel, blocks, block)
+            start = matrix.block(layout, panel, block)
             rounded = [records + (blocks * place + block) * record for place in range(tile_size)]
             with simt.when(block < blocks):
                 for groups in strips.groups_of_part(layout, part):
@@ -126,8 +113,7 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
         def add_outliers(place: Value) -> None:
             """A team's members share the search for the spans that were left out."""
             lane, block_spans = simt.lane_index(), layout.block_size // SPAN
-            row, length = row_of(x, tile.slot(place), slots_per_row, columns)
-            limit = limits[0]
+            row, limit = x.row(tile.slot(place)), limits[0]
             for other in range(1, tile_size):
                 limit = simt.where(place == other, limits[other], limit)
             own = partial + (simt.warp_index() * tile_size + place) * PANEL_ROWS + lane
@@ -141,32 +127,27 @@ def multiply_few(layout: Layout, dtype: np.dtype[Any], tile_size: int) -> Progra
                 for _ in simt.loop_while(lambda: left.value != 0):  # noqa: B023
                     lowest = first + simt.popcount(left.value - 1 & ~left.value).view(np.int32)
                     left.value &= left.value - 1
-                    column, (block, span) = lowest * SPAN + lane, divide(lowest, block_spans)
-                    is_moved = ~order.is_null() & (column < length)
-                    source = simt.where(is_moved, (order + column).load_if(is_moved), column)
-                    value = (row + source).load_if(column < length)
-                    start = strips.block_at(layout, panels, panel, blocks, block)
+                    block, span = divide(lowest, block_spans)
+                    value = row.element(lowest * SPAN + lane)
+                    start = matrix.block(layout, panel, block)
                     dot = dot_span(layout, start, lane & PANEL_ROWS - 1, span, value)
                     with simt.when(lane < PANEL_ROWS):
                         own[0] += dot
 
         for each in simt.loop(tile_size):
             add_outliers(each)
-        results = Results(out, bias, scale, add)
         for total in totals(tile, teams, partial, PANEL_ROWS):
-            results.write(total.value, expert, total.slot, total.row - teams.first_row, width)
+            results.write(total.value, expert, total.slot, total.column, matrix.width)
 
     return Program(body, _THREADS)
 
 
-def _round_row(
-    layout: Layout, row: Pointer, length: Value, order: Pointer, blocks: Value, records: Pointer
-) -> Value:
+def _round_row(layout: Layout, row: Row, blocks: Value, records: Pointer) -> Value:
     """Write a row's records, and give the largest magnitude that this thread met."""
     runs, largest = blocks * (layout.block_size // RUN), simt.Var(simt.constant(0, np.float32))
     for first in simt.loop(runs, start=simt.warp_index() * WARP, step=_THREADS):
         run = first + simt.lane_index()
-        values = read_run(row, length, order, run * RUN)
+        values = row.run(run * RUN)
         largest.value = simt.fmax(largest.value, own := peak_of(values))
         peak = simt.warp_reduce(own, simt.fmax_nan, SPAN // RUN)
         lift = simt.where(peak < 1, simt.constant(2.0**32, np.float32), 2.0**-32)  # for any peak

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...formats.layout import Layout
 from ...formats.matrix import Quantized
 from ...formats.panels import PANEL_ROWS
 from ..context import Context
-from ..routing import Routing
+from ..routing import Routing, tile_size_for
 from ..simt import register_dtype
 from ..tensor import Tensor
 from . import activations, exact, gemm, matvec, tiles
@@ -58,16 +58,12 @@ def _method(
     layout: Layout, blocks: int, rows: int, is_exact: bool
 ) -> tuple[Callable[["_Job"], None], int]:
     """The kernel for so many rows of x, and the size of its tiles."""
-    few = _tile_size(rows, matvec.TILE_SIZES)
+    few = tile_size_for(rows, matvec.TILE_SIZES)
     if is_exact or (rows <= few and layout.needs_floats):
-        return _Job.in_floats, _tile_size(rows, (*exact.WARPS,))
+        return _Job.in_floats, tile_size_for(rows, exact.WARPS)
     if rows <= few and matvec.fits(layout, few, blocks):
         return _Job.in_bytes, few
-    return _Job.in_halves, _tile_size(rows, (*gemm.WARPS,))
-
-
-def _tile_size(rows: int, sizes: tuple[int, ...]) -> int:
-    return next((size for size in sizes if size >= rows), sizes[-1])
+    return _Job.in_halves, tile_size_for(rows, gemm.WARPS)
 
 
 class _Job:
@@ -90,17 +86,15 @@ class _Job:
         self._routes, self._tiles = (
             routing.tiles(context, size) if routing else (None, ceildiv(slots, size))
         )
-        # Runs of arguments that the kernels share.
-        self._x = x, self._storage.device_order, self._routes
-        self._x_shape = routing.share if routing else 1, matrix.columns
+        # The kernels' groups of parameters: `Rows` and `Results`.
+        self._x = x, self._storage.device_order, routing.share if routing else 1, matrix.columns
         self._results = out, *epilogue
 
     def in_bytes(self) -> None:
         product = matvec.multiply_few(self._storage.layout, self._dtype, self._size)
-        for first, count in self._runs(0):
-            grid, shares = self._share(first, count, matvec.WARPS, PANEL_ROWS, matvec.STEP_BLOCKS)
-            arguments = *self._x, *self._results, *shares, *self._x_shape
-            self._context.launch(product, grid, self._storage.panels, *arguments)
+        for run, count in self._runs(0):
+            grid, matrix = self._share(count, matvec.WARPS, PANEL_ROWS, matvec.STEP_BLOCKS)
+            self._context.launch(product, grid, *matrix, *run, *self._results, *self._x)
 
     def in_halves(self) -> None:
         context, storage, step = self._context, self._storage, activations.STEP_BLOCKS
@@ -108,52 +102,43 @@ class _Job:
         padded = round_up(storage.row_blocks, step) * storage.layout.block_size
         runs = padded // RUN, storage.layout.block_size // RUN
         may_split = self._routes is None and self._tiles == 1
-        for first, count in self._runs(2 * padded):
+        for run, count in self._runs(2 * padded):
             rows, warps = count * self._size, gemm.WARPS[self._size]
-            x = context.scratch((rows, padded), np.float16), context.scratch((rows,), np.float32)
-            context.launch(narrow, rows, *self._x, *x, first, self._slots, *self._x_shape, *runs)
-            grid, shares = self._share(first, count, warps, gemm.TEAM_ROWS, step, may_split)
-            operands, splits = (storage.panels, storage.multipliers, *x, self._routes), grid[2]
-            if splits == 1:
-                product = gemm.multiply_many(storage.layout, self._dtype, self._size)
-                context.launch(product, grid, *operands, *self._results, *shares)
-                continue
-            sums = context.scratch((splits, self._slots, self._matrix.rows), FLOAT32)
-            product = gemm.multiply_many(storage.layout, FLOAT32, self._size)
-            context.launch(product, grid, *operands, sums, *Epilogue(), *shares)
-            tiles.add_splits(context, sums, *self._results)
+            x = context.scratch((rows, padded), np.float16), context.scratch((rows,), FLOAT32)
+            context.launch(narrow, rows, *self._x, *run, *x, *runs)
+            grid, matrix = self._share(count, warps, gemm.TEAM_ROWS, step, may_split)
+            results, splits = self._results, grid[2]
+            if splits > 1:
+                sums = context.scratch((splits, self._slots, self._matrix.rows), FLOAT32)
+                results = sums, *Epilogue()
+            product = gemm.multiply_many(storage.layout, results[0].dtype, self._size)
+            context.launch(product, grid, *matrix, *run, *results, storage.multipliers, *x)
+            if splits > 1:
+                tiles.add_splits(context, sums, *self._results)
 
     def in_floats(self) -> None:
         context, storage, wide = self._context, self._storage, register_dtype(self._dtype)
         pad = activations.pad_rows(self._dtype, self._size)
         product = exact.multiply_exactly(storage.layout, self._dtype, self._size)
         padded = storage.row_blocks * storage.layout.block_size
-        for first, count in self._runs(wide.itemsize * padded):
-            rows = count * self._size
-            x = context.scratch((rows, padded), wide)
-            sizes = first, self._slots, *self._x_shape, padded // RUN
-            context.launch(pad, rows, *self._x, x, *sizes)
-            warps = exact.WARPS[self._size]
-            grid, shares = self._share(first, count, warps, PANEL_ROWS, exact.STEP_BLOCKS)
-            context.launch(product, grid, storage.panels, x, self._routes, *self._results, *shares)
+        for run, count in self._runs(wide.itemsize * padded):
+            x = context.scratch((count * self._size, padded), wide)
+            context.launch(pad, len(x), *self._x, *run, x, padded // RUN)
+            grid, matrix = self._share(
+                count, exact.WARPS[self._size], PANEL_ROWS, exact.STEP_BLOCKS
+            )
+            context.launch(product, grid, *matrix, *run, *self._results, x)
 
-    def _runs(self, row_bytes: int) -> list[tuple[int, int]]:
-        """The first tile and the count for each launch, given the scratch that a row needs."""
+    def _runs(self, row_bytes: int) -> Iterator[tuple[tuple[Any, ...], int]]:
+        """Each launch's `Tiles` and their count, given the scratch that a row needs."""
         step = min(_SCRATCH_BYTES // (row_bytes * self._size or 1) or 1, _MOST_TILES)
-        if self._tiles <= step:
-            return [(0, self._tiles)]
-        return [(first, min(step, self._tiles - first)) for first in range(0, self._tiles, step)]
+        for first in range(0, self._tiles, step):
+            yield (self._routes, first, self._slots), min(step, self._tiles - first)
 
     def _share(
-        self,
-        first: int,
-        count: int,
-        warps: int,
-        team_rows: int,
-        step_blocks: int,
-        may_split: bool = False,
+        self, count: int, warps: int, team_rows: int, step_blocks: int, may_split: bool = False
     ) -> tuple[tuple[int, int, int], tuple[Any, ...]]:
-        """A launch's grid, and the arguments from which each of its warps finds its work."""
+        """A launch's grid, and the `Matrix` from which each of its warps finds its work."""
         storage, first_row, rows, _ = self._matrix
         skipped = first_row % PANEL_ROWS
         if self._routes is not None and rows % PANEL_ROWS:  # it differs among the experts
@@ -162,7 +147,7 @@ class _Job:
         steps = ceildiv(storage.row_blocks, step_blocks) * parts_in(storage.layout)
         multiprocessors = self._context.cuda.multiprocessors
         grid, shift = divide_depth(teams, steps, count, warps, multiprocessors, may_split)
-        return grid, (first_row, rows, storage.row_blocks, shift, first, self._slots)
+        return grid, (storage.panels, first_row, rows, storage.row_blocks, shift)
 
 
 @functools.lru_cache(1024)

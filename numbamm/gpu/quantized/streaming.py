@@ -9,14 +9,15 @@ from ..._arrays import BFLOAT16
 from ..._integers import ceildiv
 from ...formats.matrix import Quantized
 from ...formats.panels import PANEL_ROWS, panel_block_bytes
-from .. import dense
 from ..batching import map_rows
 from ..context import Context
 from ..copying import contiguous, fill
+from ..dense import driver as dense
 from ..simt import register_dtype
 from ..tensor import Array, Tensor
 from .product import Epilogue, multiply
 from .storage import DeviceStorage, decode, uploaded
+from .tiles import add_splits
 
 _SLAB_BYTES = 32 << 20
 
@@ -28,11 +29,8 @@ def multiply_anywhere(
     for rows, part in _parts(context, matrix, 0):
         bias = None if epilogue.bias is None else epilogue.bias[rows]
         step, place = _step(context, part, epilogue._replace(bias=bias), exact), out[:, rows]
-        if isinstance(x, np.ndarray):
-            assert isinstance(place, np.ndarray)
+        if isinstance(x, np.ndarray) or (isinstance(place, Tensor) and place.is_contiguous):
             map_rows(context, step, x, place)
-        elif isinstance(place, Tensor) and place.is_contiguous:
-            step(x, place)
         else:
             step(x, result := context.empty(place.shape, x.dtype))
             fill(context, place, result, adds=epilogue.add)
@@ -66,12 +64,7 @@ def multiply_backward(
         if sums is not result:
             fill(context, result, sums)
 
-    if isinstance(g, Tensor):
-        assert isinstance(out, Tensor)
-        step(g, out)
-    else:
-        assert isinstance(out, np.ndarray)
-        map_rows(context, step, g, out)
+    map_rows(context, step, g, out)
 
 
 def decode_anywhere(context: Context, matrix: Quantized, out: Array) -> None:
@@ -110,9 +103,6 @@ def _step(
         x = contiguous(context, x, register_dtype(x.dtype))
         sums = context.scratch(out.shape, x.dtype)
         multiply(context, x, matrix, sums, Epilogue(), exact)
-        result = context.scratch(out.shape, out.dtype) if epilogue.add else out
-        dense.finish(context, sums, result, epilogue.scale, epilogue.bias)
-        if epilogue.add:
-            fill(context, out, result, adds=True)
+        add_splits(context, sums[None], out, *epilogue)
 
     return step

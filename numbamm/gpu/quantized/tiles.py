@@ -11,14 +11,16 @@ import numpy as np
 
 from ..._arrays import FLOAT16
 from ..._integers import ceildiv
+from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS
 from .. import simt
 from ..context import Context
 from ..kernel import Program, kernel
 from ..routing import NOTHING, Tile
-from ..simt import Float32, Floats, Int32, Pointer, Value
+from ..simt import Bytes, Elements, Int32, Pointer, Value, WideElements, WideNumber
 from ..simt.powers import divide
 from ..tensor import Tensor
+from .strips import block_at
 
 _THREADS = 256
 
@@ -54,13 +56,29 @@ class Teams(NamedTuple):
         return simt.minimum(mine, self.first_row + self.width - 1) >> PANEL_ROWS.bit_length() - 1
 
 
+class Matrix(NamedTuple):
+    """Each expert has `width` rows of `blocks` blocks, and the first starts at `first_row`."""
+
+    panels: Bytes
+    first_row: Int32
+    width: Int32
+    blocks: Int32
+    team_shift: Int32
+
+    def teams(self, warps: int, rows: int, expert: Value) -> Teams:
+        return Teams(warps, self.team_shift, rows, self.first_row + expert * self.width, self.width)
+
+    def block(self, layout: Layout, panel: Value, block: Value) -> Pointer:
+        return block_at(layout, self.panels, panel, self.blocks, block)
+
+
 class Results(NamedTuple):
     """`out = scale * product + bias`, plus what was there if `add` isn't 0."""
 
-    out: Pointer
-    bias: Pointer
-    scale: Value
-    add: Value
+    out: Elements
+    bias: WideElements
+    scale: WideNumber
+    add: Int32
 
     def write(
         self, product: Value, expert: Value, slot: Value, column: Value, width: Value
@@ -78,7 +96,7 @@ class Total(NamedTuple):
     value: Value
     place: Value  # in the tile
     slot: Value
-    row: Value  # of the weights, with all experts' counted
+    column: Value  # of the result
 
 
 def totals(tile: Tile, teams: Teams, sums: Pointer, pitch: int) -> Iterator[Total]:
@@ -95,35 +113,35 @@ def totals(tile: Tile, teams: Teams, sums: Pointer, pitch: int) -> Iterator[Tota
             total = simt.Var(first.load())
             for member in simt.loop(teams.size, start=1):
                 total.value += first[member * (tile.size * pitch)]
-            yield Total(total.value, place, slot, row)
+            yield Total(total.value, place, slot, row - teams.first_row)
 
 
 def add_splits(context: Context, sums: Tensor, out: Tensor, *epilogue: Any) -> None:
+    """Finish contiguous sums of shape (splits, slots, width), in `out`'s register dtype."""
     splits, slots, width = sums.shape
-    grid = ceildiv(width, _THREADS), slots
-    context.launch(_add_splits(out.dtype), grid, sums, out, *epilogue, splits, width)
+    blocks = slots * ceildiv(width, _THREADS)
+    context.launch(_add_splits(out.dtype), blocks, sums, out, *epilogue, splits, slots, width)
 
 
 @kernel({(FLOAT16,): ""})
 def _add_splits(dtype: np.dtype[Any]) -> Program:
-    """Add up float32 sums of shape (splits, slots, width), always in one order, and finish them."""
+    """A thread adds up one element's splits, always in one order, and writes the result."""
+    wide = simt.register_dtype(dtype)
 
     def body(
-        sums: Floats,
-        out: Annotated[Pointer, dtype],
-        bias: Floats,
-        scale: Float32,
-        add: Int32,
+        sums: Annotated[Pointer, wide],
+        results: Annotated[Results, dtype],
         splits: Int32,
+        slots: Int32,
         width: Int32,
     ) -> None:
-        slot, column = simt.block_index(1), simt.block_index() * _THREADS + simt.thread_index()
+        slot = simt.block_index() % slots
+        column = simt.block_index() // slots * _THREADS + simt.thread_index()
         simt.return_if(column >= width)
-        total = simt.Var(simt.constant(0, np.float32))
+        total = simt.Var(simt.constant(0, wide))
         for split in simt.loop(splits):
-            line = (split * simt.block_count(1) + slot).to(np.int64)
+            line = (split * slots + slot).to(np.int64)
             total.value += (sums.read_only() + line * width.to(np.int64))[column]
-        expert = simt.constant(0, np.int32)
-        Results(out, bias, scale, add).write(total.value, expert, slot, column, width)
+        results.write(total.value, simt.constant(0, np.int32), slot, column, width)
 
     return Program(body, _THREADS)

@@ -6,11 +6,12 @@ Once the counts are summed, `gather` fetches only the marked elements.
 
 import numpy as np
 
+from ..._integers import ceildiv
 from .. import simt
 from ..kernel import Program, kernel
 from ..simt import WARP, Bytes, Int64, Int64s, Pointer, Value, Var, Words
 from .keys import KEY_SIZES, Keys, elements
-from .long_rows import Row
+from .long_rows import Row, Source
 from .scans import lanes_before, warp_scan
 
 WARPS = 8
@@ -24,7 +25,7 @@ class _Part:
         number, parts = simt.block_index() * WARPS + simt.warp_index(), simt.block_count() * WARPS
         self.start, self.length = row.part(number, parts, CHUNK)
         self.values = row.values + self.start
-        chunks = row.number * ((length + CHUNK - 1) // CHUNK) + self.start // CHUNK
+        chunks = row.number * ceildiv(length, CHUNK) + self.start // CHUNK
         self.marks = marks + chunks * WARP + simt.lane_index()
         better = counts + row.number * (2 * parts + 2).to(np.int64)
         self.better, self.tied = better + number, better + parts + 1 + number
@@ -35,19 +36,10 @@ class _Part:
 def mark(size: int) -> Program:
     """Set a bit for each element that reaches the threshold; count the better and the tied."""
 
-    def body(
-        data: Bytes,
-        length: Int64,
-        shortlist: Bytes,
-        room: Int64,
-        listed: Int64s,
-        thresholds: Int64s,
-        marks: Words,
-        counts: Int64s,
-        rule: Int64,
-    ) -> None:
-        keys, row = Keys(rule, size), Row(size, data, length, shortlist, room, listed)
-        part, threshold = _Part(row, length, marks, counts), thresholds[row.number].to(keys.dtype)
+    def body(source: Source, thresholds: Int64s, marks: Words, counts: Int64s, rule: Int64) -> None:
+        keys, row = Keys(rule, size), Row(size, source)
+        part = _Part(row, source.length, marks, counts)
+        threshold = thresholds[row.number].to(keys.dtype)
         better, marked, column = (Var(simt.constant(0, np.uint32)) for _ in range(3))
 
         def judge(bits: Value, flag: Value) -> None:
@@ -63,9 +55,8 @@ def mark(size: int) -> Program:
             for whole in simt.either(left >= CHUNK):
                 if whole:
                     load = Pointer.stream if size >= 4 else Pointer.load
-                    for step, bits in enumerate(
-                        [load(values + at) for at in range(0, CHUNK, WARP)]
-                    ):
+                    loaded = [load(values + at) for at in range(0, CHUNK, WARP)]
+                    for step, bits in enumerate(loaded):
                         judge(bits, one << step)
                 else:
                     for at in simt.loop(left - simt.lane_index(), step=WARP):
@@ -97,11 +88,7 @@ def gather(size: int) -> Program:
     """
 
     def body(
-        data: Bytes,
-        length: Int64,
-        shortlist: Bytes,
-        room: Int64,
-        listed: Int64s,
+        source: Source,
         thresholds: Int64s,
         marks: Words,
         counts: Int64s,
@@ -113,8 +100,9 @@ def gather(size: int) -> Program:
         out_room: Int64,
         kept: Int64s,
     ) -> None:
-        keys, row = Keys(rule, size), Row(size, data, length, shortlist, room, listed)
-        part, threshold = _Part(row, length, marks, counts), thresholds[row.number].to(keys.dtype)
+        keys, row = Keys(rule, size), Row(size, source)
+        part = _Part(row, source.length, marks, counts)
+        threshold = thresholds[row.number].to(keys.dtype)
         all_better = part.all_better[0]
         fits = (all_better <= out_room) & (all_better + part.all_tied[0] >= k)
         with simt.when(~kept.is_null() & (simt.block_index() == 0) & (simt.thread_index() == 0)):
@@ -139,7 +127,9 @@ def gather(size: int) -> Program:
                     slot = row.number * out_room + better.value + simt.minimum(earlier_ties, quota)
                     slot += lanes_before(betters).to(np.int64)
                     index = part.start + place.to(np.int64)
-                    origin = (listed_indices + row.number * room + index).load_if(row.is_listed)
+                    origin = (listed_indices + row.number * source.room + index).load_if(
+                        row.is_listed
+                    )
                     elements(out_values, size)[slot] = bits
                     out_indices[slot] = simt.where(row.is_listed, origin, index)
                 better.value += simt.popcount(betters).to(np.int64)

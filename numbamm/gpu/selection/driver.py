@@ -1,15 +1,19 @@
-"""Chooses and launches the kernels of top-k. The host never waits to hear from them."""
+"""Chooses and launches the kernels of top-k. The host never waits for them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import native
 from ..._integers import ceildiv
+from ..batching import map_rows
 from ..context import Context
+from ..copying import packed
 from ..tensor import Tensor
 from . import compaction, long_rows, sort
 from .digits import BINS, LOADS
+from .keys import key_rule
 from .medium_rows import select_row
 from .scans import scan_lines
 from .short_rows import LONGEST_RANKED, rank
@@ -23,7 +27,7 @@ _BLOCKS = 16  # for each multiprocessor
 
 
 class _Source(NamedTuple):
-    """The first arguments of the kernels that read long rows."""
+    """The arguments for a `long_rows.Source`."""
 
     data: Tensor
     length: int
@@ -32,30 +36,54 @@ class _Source(NamedTuple):
     listed: Tensor | None = None
 
 
-def select_rows(
+def select(
+    context: Context,
+    mode: str,
+    best_first: bool,
+    nan_first: bool,
+    a: Any,
+    values: Any,
+    indices: Any,
+) -> None:
+    """Along the last axis of any array. The results are contiguous, and lie where `a` does."""
+    dtype, is_on_device = native(a.dtype), isinstance(a, Tensor)
+    rule, shape = key_rule(dtype, mode, nan_first), (-1, values.shape[-1])
+
+    def step(rows: Tensor, places: Tensor) -> None:
+        found = values.reshape(shape) if is_on_device else context.empty(places.shape, dtype)
+        _select_rows(context, rows, rule, best_first, found, places)
+
+    rows = (packed(context, a) if is_on_device else a).reshape((-1, a.shape[-1]))
+    map_rows(context, step, rows, indices.reshape(shape))
+    if not is_on_device:
+        values[...] = np.take_along_axis(a, indices, -1)
+
+
+def _select_rows(
     context: Context, data: Tensor, rule: int, best_first: bool, values: Tensor, indices: Tensor
 ) -> None:
     """Fill (rows, k) `values` and int64 `indices` from (rows, length) `data`; all contiguous."""
-    if data.shape[1] <= _SHORT:
+    length, k = data.shape[1], values.shape[1]
+    if length <= _SHORT:
         _rank(context, data, None, rule, best_first, values, indices)
         return
     for first in range(0, data.shape[0], _ROWS):
         rows, *results = (array[first : first + _ROWS] for array in (data, values, indices))
-        if data.shape[1] <= _VOCABULARY and values.shape[1] <= LONGEST_RANKED:
+        if length <= _VOCABULARY and k <= LONGEST_RANKED:
             _select_few(context, rows, rule, best_first, *results)
             continue
-        select = _select_medium if data.shape[1] <= _MEDIUM else _select_long
-        if not best_first or values.shape[1] == 1:
-            select(context, rows, rule, *results)
+        method = _select_medium if length <= _MEDIUM else _select_long
+        if not best_first or k == 1:
+            method(context, rows, rule, *results)
             continue
         spare = [context.empty(array.shape, array.dtype) for array in results]
-        if values.shape[1] <= LONGEST_RANKED:
-            select(context, rows, rule, *spare)
+        if k <= LONGEST_RANKED:
+            method(context, rows, rule, *spare)
             _rank(context, spare[0], spare[1], rule, True, *results)
             continue
         # Each byte moves them across, and the last must end in the results.
         here, there = (spare, results) if data.dtype.itemsize % 2 else (results, spare)
-        select(context, rows, rule, *here)
+        method(context, rows, rule, *here)
         for level in reversed(range(data.dtype.itemsize)):
             _sort_by_byte(context, level, rule, here, there)
             here, there = there, here
@@ -81,22 +109,21 @@ def _select_few(
 ) -> None:
     """Blocks find the top k of slices of a row, and then one block the top k of those."""
     (rows, length), k, given = data.shape, values.shape[1], None
-    select = select_row(data.dtype.itemsize)
+    kernel = select_row(data.dtype.itemsize)
     slices = min(math.isqrt(length // k), length // _LEAST_SLICE)  # which evens the two out
     if slices > 2:
         found, given = (context.scratch((rows, slices * k), t) for t in (data.dtype, np.int64))
-        context.launch(select, (rows, slices), data, None, found, given, length, k, False, rule)
+        context.launch(kernel, (rows, slices), data, None, found, given, length, k, False, rule)
         data, length = found, slices * k
-    context.launch(select, rows, data, given, values, indices, length, k, best_first, rule)
+    context.launch(kernel, rows, data, given, values, indices, length, k, best_first, rule)
 
 
 def _select_medium(
     context: Context, data: Tensor, rule: int, values: Tensor, indices: Tensor
 ) -> None:
     (rows, length), k = data.shape, values.shape[1]
-    context.launch(
-        select_row(data.dtype.itemsize), rows, data, None, values, indices, length, k, False, rule
-    )
+    kernel = select_row(data.dtype.itemsize)
+    context.launch(kernel, rows, data, None, values, indices, length, k, False, rule)
 
 
 def _select_long(

@@ -1,10 +1,13 @@
 """Finding a threshold in rows that many blocks share. The grid's second axis is the row."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from ..._integers import ceildiv
 from .. import simt
 from ..kernel import Program, kernel
-from ..simt import Bytes, Int32, Int64, Int64s, Pointer, Value, Var
+from ..simt import Bytes, Int32, Int64, Int64s, Value, Var
 from .digits import BINS, LOADS, choose_bin, count_bins
 from .keys import KEY_SIZES, Keys, elements
 
@@ -12,18 +15,21 @@ THREADS = BINS
 LEVEL = BINS + 2  # numbers that `narrow` keeps for each byte of a key
 
 
+class Source(NamedTuple):
+    """Rows of `length`. Each may have a shortlist, of `listed` elements in `room` places."""
+
+    data: Bytes
+    length: Int64
+    shortlist: Bytes
+    room: Int64
+    listed: Int64s
+
+
 class Row:
     """In a kernel: a row's shortlist, or the whole row if `listed` is null or 0 for it."""
 
-    def __init__(
-        self,
-        size: int,
-        data: Pointer,
-        length: Value,
-        shortlist: Pointer,
-        room: Value,
-        listed: Pointer,
-    ) -> None:
+    def __init__(self, size: int, source: Source) -> None:
+        data, length, shortlist, room, listed = source
         self.number = simt.block_index(1).to(np.int64)
         count = (listed + self.number).load_if(~listed.is_null())
         self.is_listed = count > 0
@@ -35,8 +41,8 @@ class Row:
 
     def part(self, number: Value, parts: Value, unit: int) -> tuple[Value, Value]:
         """The start and length, perhaps below 0, of one of equal parts made of whole units."""
-        units = ((self.length + unit - 1) // unit).to(np.int32)
-        span = ((units + parts - 1) // parts).to(np.int64) * unit
+        units = ceildiv(self.length, unit).to(np.int32)
+        span = ceildiv(units, parts).to(np.int64) * unit
         start = number.to(np.int64) * span
         return start, simt.minimum(self.length - start, span).to(np.int32)
 
@@ -67,20 +73,9 @@ def narrow(size: int) -> Program:
     """
 
     def body(
-        data: Bytes,
-        length: Int64,
-        shortlist: Bytes,
-        room: Int64,
-        listed: Int64s,
-        levels: Int64s,
-        thresholds: Int64s,
-        k: Int64,
-        level: Int32,
-        rule: Int64,
+        source: Source, levels: Int64s, thresholds: Int64s, k: Int64, level: Int32, rule: Int64
     ) -> None:
-        keys = Keys(rule, size)
-        row = Row(size, data, length, shortlist, room, listed)
-        thread = simt.thread_index()
+        keys, row, thread = Keys(rule, size), Row(size, source), simt.thread_index()
         start, count = row.part(simt.block_index(), simt.block_count(), THREADS * LOADS)
         simt.return_if(count <= 0)
         histogram = levels + (row.number * size + level.to(np.int64)) * LEVEL

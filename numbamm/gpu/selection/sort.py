@@ -6,6 +6,7 @@ each warp.
 
 import numpy as np
 
+from ..._integers import ceildiv
 from .. import simt
 from ..kernel import Program, kernel
 from ..simt import WARP, Bytes, Int32, Int64, Int64s, Pointer, Value
@@ -23,7 +24,7 @@ class _Span:
     def __init__(self, length: Value, table: Pointer) -> None:
         row = simt.block_index(1).to(np.int64)
         self._number = (simt.block_index() * WARPS + simt.warp_index()).to(np.int64)
-        self._spans = (length + SPAN - 1) // SPAN
+        self._spans = ceildiv(length, SPAN)
         simt.return_if(self._number >= self._spans)
         self.row_start = row * length
         self.start = self.row_start + self._number * SPAN

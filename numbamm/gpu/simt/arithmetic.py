@@ -36,7 +36,7 @@ def _on_floats(instruction: str) -> Callable[..., Value]:
     return lambda *operands: by_lane(one, *operands)
 
 
-fma, sqrt = _on_floats("fma.rn"), _on_floats("sqrt.rn")
+fma = _on_floats("fma.rn")
 fmax, fmax_nan = _on_floats("max"), _on_floats("max.NaN")  # the first passes over a NaN
 # The special function unit: float32 only, one instruction each, to about 2**-22.
 fast_exp2 = _on_floats("ex2.approx.ftz")
@@ -76,7 +76,7 @@ def widen(bits: Value, dtype: np.dtype[Any] = FLOAT16) -> Value:
     return by_lane(lambda half: ptx("cvt.f32.f16 $0, $1;", np.float32, half), bits.to(np.uint16))
 
 
-def narrow(value: Value, dtype: np.dtype[Any] = FLOAT16) -> Value:
+def narrow(value: Value, dtype: np.dtype[Any]) -> Value:
     """A float32 as the bits, in uint16, of the nearest float16 or bfloat16."""
     return ptx(f"cvt.rn.{HALF_NAMES[dtype]}.f32 $0, $1;", np.uint16, value)
 
@@ -86,7 +86,7 @@ def pack_halves(low: Value, high: Value, dtype: np.dtype[Any] = FLOAT16) -> Valu
     return ptx(f"cvt.rn.{HALF_NAMES[dtype]}x2.f32 $0, $1, $2;", np.uint32, high, low)
 
 
-def unpack_halves(word: Value, dtype: np.dtype[Any] = FLOAT16) -> list[Value]:
+def unpack_halves(word: Value, dtype: np.dtype[Any]) -> list[Value]:
     """The halves of a word as two float32, the low one first."""
     if dtype == BFLOAT16:
         return [(word << 16).view(np.float32), (word & 0xFFFF0000).view(np.float32)]
@@ -94,12 +94,7 @@ def unpack_halves(word: Value, dtype: np.dtype[Any] = FLOAT16) -> list[Value]:
     return [*map(widen, halves)]
 
 
-def half2_fma(a: Operand, b: Operand, c: Operand, dtype: np.dtype[Any] = FLOAT16) -> Value:
-    """`a * b + c` on both halves of words."""
-    text = f"fma.rn.{HALF_NAMES[dtype]}x2 $0, $1, $2, $3;"
-    return ptx(text, np.uint32, *map(as_value, (a, b, c)))
-
-
-def half2(operation: str, a: Operand, b: Operand) -> Value:
-    """An operation, "add", "sub" or "mul", on both float16 halves of words."""
-    return ptx(f"{operation}.rn.f16x2 $0, $1, $2;", np.uint32, as_value(a), as_value(b))
+def half2(operation: str, *words: Operand) -> Value:
+    """An operation, "sub", "mul" or "fma", on both float16 halves of words."""
+    places = ", ".join(f"${place}" for place in range(len(words) + 1))
+    return ptx(f"{operation}.rn.f16x2 {places};", np.uint32, *map(as_value, words))

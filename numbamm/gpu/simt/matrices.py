@@ -21,25 +21,20 @@ _NAMES = HALF_NAMES | {np.dtype(np.int8): "s8", np.dtype(np.uint8): "u8"}
 def mma(
     a: Value, b: Value, sums: Value, dtype: DTypeLike, b_dtype: DTypeLike | None = None
 ) -> Value:
-    """`sums + a @ b.T`: float32 from float16 or bfloat16, or int32 from int8 and uint8.
-
-    Bytes also take half the depth, with two words of `a` and one of `b`.
-    """
+    """`sums + a @ b.T`: float32 from float16 or bfloat16, or int32 from int8 and uint8."""
     kinds = ".".join(_NAMES[np.dtype(kind)] for kind in (dtype, b_dtype or dtype))
-    words, total = len([*b]), "f32" if sums.dtype.kind == "f" else "s32"
-    depth = 16 * words // np.dtype(dtype).itemsize
-    runs = (0, 4), (4, 2 * words), (4 + 2 * words, words), (4 + 3 * words, 4)
-    operands = ", ".join(registers(*run) for run in runs)
+    depth, total = 32 // np.dtype(dtype).itemsize, "f32" if sums.dtype.kind == "f" else "s32"
+    operands = ", ".join(registers(*run) for run in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kinds}.{total} {operands};"
     return vector(ptx_many(text, [sums.dtype] * 4, [*a, *b, *sums], pure=False))
 
 
-def load_matrices(row: Pointer, count: int = 4, *, transposed: bool = False) -> Value:
-    """Load 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory, as a word from each.
+def load_matrices(row: Pointer, *, transposed: bool = False) -> Value:
+    """Load 4 matrices of 8 rows of 16 bytes from shared memory, as a word from each.
 
     Lane `8 * i + r` points to row `r` of matrix `i`, and each lane gets word `t` of row `g`.
     `transposed` first transposes each as 8 by 8 halves.
     """
-    shape = f"m8n8.x{count}{'.trans' * transposed}"
-    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {registers(0, count)}, [${count}];"
-    return vector(ptx_many(text, [np.uint32] * count, [row.address], pure=False))
+    shape = "m8n8.x4" + ".trans" * transposed
+    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {registers(0, 4)}, [$4];"
+    return vector(ptx_many(text, [np.uint32] * 4, [row.address], pure=False))

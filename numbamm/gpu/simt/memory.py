@@ -1,7 +1,6 @@
 """Typed addresses in global and shared memory."""
 
 import hashlib
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from ..._integers import round_up
 from ...codegen.control import Var, when
 from ...codegen.values import Operand, Value, builder, constant, ir_type, where
 from .arithmetic import HALF_NAMES, narrow, pack_halves, unpack_halves, vector, widen
-from .assembly import as_value, ptx, ptx_effect, ptx_many, registers
+from .assembly import as_value, ptx, ptx_effect
 from .frame import frame
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
@@ -68,11 +67,24 @@ class Pointer:
 
     def load(self, lanes: int = 0) -> Value:
         """Load a vector, or a scalar when `lanes` is 0 or 1."""
-        return self._gather(lanes, Pointer._load_plain)
+        lanes = max(lanes, 1)
+        unit = self._unit(lanes)
+        count, step = lanes * self.dtype.itemsize // unit.itemsize, _WIDEST // unit.itemsize
+        units = [
+            piece
+            for first in range(0, count, step)
+            for piece in (self.cast(unit) + first)._load_once(min(step, count - first))
+        ]
+        if self.dtype not in HALF_NAMES:
+            return vector(units).view(self.dtype)
+        if lanes == 1:
+            return widen(units[0], self.dtype)
+        return vector([half for word in units for half in unpack_halves(word, self.dtype)])
 
-    def stream(self, lanes: int = 0) -> Value:
-        """`load` of 4 bytes or more that are read once: they bypass the first-level cache."""
-        return self._gather(lanes, Pointer._load_streaming)
+    def stream(self) -> Value:
+        """Load a scalar of 4 or 8 bytes that is read once: it bypasses the first-level cache."""
+        text = f"ld.global.nc.L1::no_allocate.b{8 * self.dtype.itemsize} $0, [$1];"
+        return ptx(text, self.dtype, self.address, pure=False)
 
     def load_if(self, condition: Value, lanes: int = 0, otherwise: float = 0) -> Value:
         """`load`, which touches no memory where the condition fails."""
@@ -97,19 +109,12 @@ class Pointer:
             place = (self.cast(value.dtype) + first)._typed(piece.ir.type)
             builder().store(piece.ir, place, align=max(piece.lanes, 1) * piece.dtype.itemsize)
 
-    def atomic(self, operation: str, operand: Operand) -> Value:
-        """Apply "add", "min", "max", "and", "or" or "exch" in place, and give the old value."""
-        kind = {"i": "s", "u": "u", "f": "f"}[self.dtype.kind]
-        if operation in ("and", "or", "exch"):
-            kind = "b"
-        elif operation == "add" and kind == "s":
-            kind = "u"
-        text = f"atom.{self._space}.{operation}.{kind}{8 * self.dtype.itemsize} $0, [$1], $2;"
-        return ptx(text, self.dtype, self.address, as_value(operand, self.dtype), pure=False)
-
-    @property
-    def _space(self) -> str:
-        return "shared" if self._is_shared else "global"
+    def atomic(self, operation: str, operand: Operand) -> None:
+        """Apply "add", "max" or "or" to an integer, in place."""
+        kind = {"add": "u", "or": "b", "max": "s" if self.dtype.kind == "i" else "u"}[operation]
+        space = "shared" if self._is_shared else "global"
+        text = f"atom.{space}.{operation}.{kind}{8 * self.dtype.itemsize} $0, [$1], $2;"
+        ptx(text, self.dtype, self.address, as_value(operand, self.dtype), pure=False)
 
     def _unit(self, lanes: int) -> np.dtype[Any]:
         """The dtype in which this many elements travel: small ones share words."""
@@ -117,33 +122,12 @@ class Pointer:
             return self.dtype
         return np.dtype(f"u{min(4, lanes * self.dtype.itemsize)}")
 
-    def _gather(self, lanes: int, load: Callable[["Pointer", int], Value]) -> Value:
-        lanes = max(lanes, 1)
-        unit = self._unit(lanes)
-        count, step = lanes * self.dtype.itemsize // unit.itemsize, _WIDEST // unit.itemsize
-        units = [
-            piece
-            for first in range(0, count, step)
-            for piece in load(self.cast(unit) + first, min(step, count - first))
-        ]
-        if self.dtype not in HALF_NAMES:
-            return vector(units).view(self.dtype)
-        if lanes == 1:
-            return widen(units[0], self.dtype)
-        return vector([half for word in units for half in unpack_halves(word, self.dtype)])
-
-    def _load_plain(self, count: int) -> Value:
+    def _load_once(self, count: int) -> Value:
         place = self._typed(ir_type(self.dtype, count if count > 1 else 0))
         loaded = builder().load(place, align=count * self.dtype.itemsize)
         if self._is_constant:
             loaded.set_metadata("invariant.load", builder().module.add_metadata([]))
         return Value(loaded, self.dtype)
-
-    def _load_streaming(self, count: int) -> Value:
-        shape, results = (f".v{count}", registers(0, count)) if count > 1 else ("", "$0")
-        bits = 8 * self.dtype.itemsize
-        text = f"ld.global.nc.L1::no_allocate{shape}.b{bits} {results}, [${count}];"
-        return vector(ptx_many(text, [self.dtype] * count, [self.address], pure=False))
 
     def _typed(self, pointee: ir.Type) -> ir.Value:
         return builder().bitcast(self.ir, pointee.as_pointer(self.ir.type.addrspace))
@@ -157,6 +141,10 @@ Int64s = Annotated[Pointer, np.int64]
 Int32 = Annotated[Value, np.int32]
 Int64 = Annotated[Value, np.int64]
 Float32 = Annotated[Value, np.float32]
+# Within a group of parameters, these follow its dtype.
+Elements = Annotated[Pointer, lambda dtype: dtype]
+WideElements = Annotated[Pointer, register_dtype]
+WideNumber = Annotated[Value, register_dtype]
 
 
 def pointer_at(address: Value, dtype: DTypeLike) -> Pointer:
@@ -185,17 +173,14 @@ def table(values: NDArray[Any]) -> Pointer:
     return _bytes_of(module.globals[name]).cast(values.dtype).read_only()
 
 
-def copy_async(to: Pointer, source: Pointer, size: int = 16, *, valid: Value | None = None) -> None:
-    """Start to copy 4, 8 or 16 aligned bytes from global to shared memory.
+def copy_async(to: Pointer, source: Pointer, *, valid: Value) -> None:
+    """Start to copy 16 aligned bytes from global to shared memory.
 
     `valid` is how many of them to read, or a condition for all or none; the rest become zeros.
     """
-    text = f"cp.async.{'cg' if size == _WIDEST else 'ca'}.shared.global [$0], [$1], {size}"
-    if valid is None:
-        ptx_effect(f"{text};", to.address, source.address)
-    else:
-        count = where(valid, constant(size, np.int32), 0) if valid.dtype == bool else valid
-        ptx_effect(f"{text}, $2;", to.address, source.address, count)
+    count = where(valid, constant(_WIDEST, np.int32), 0) if valid.dtype == bool else valid
+    text = f"cp.async.cg.shared.global [$0], [$1], {_WIDEST}, $2;"
+    ptx_effect(text, to.address, source.address, count)
 
 
 def commit_copies() -> None:

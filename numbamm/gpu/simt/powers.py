@@ -9,8 +9,9 @@ from ...codegen.values import Value, minimum, where
 from .arithmetic import fmax_nan
 from .assembly import ptx
 
-_BIAS, _MANTISSA, _INFINITY = 127, 23, 0x7F800000
-_PEAK_EXPONENT = 14
+INFINITY_BITS = 0x7F800000
+_BIAS, _MANTISSA = 127, 23
+_PEAK_EXPONENT = 14  # of the largest value after scaling; float16 reaches 15
 
 
 def divide(value: Value, power_of_two: int) -> tuple[Value, Value]:
@@ -27,7 +28,7 @@ def multiplier_for(peak: Value) -> Value:
     """The power of two that brings a peak just inside float16's range; NaN if it isn't finite."""
     bits = peak.view(np.int32) & 0x7FFFFFFF
     power = minimum(2 * _BIAS + _PEAK_EXPONENT - (bits >> _MANTISSA), 2 * _BIAS - 1)
-    return where(bits >= _INFINITY, np.nan, (power << _MANTISSA).view(np.float32))
+    return where(bits >= INFINITY_BITS, np.nan, (power << _MANTISSA).view(np.float32))
 
 
 def undo(multiplier: Value) -> Value:

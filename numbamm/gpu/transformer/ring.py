@@ -105,7 +105,7 @@ def _slot_of(position: Value, slots: Value) -> Value:
 
 
 def partner_of(place: Value, size: Value, interleaved: Value) -> Value:
-    """The element of a head with which RoPE turns this one."""
+    """The element of a head with which RoPE rotates this one."""
     half = size >> 1
     return simt.where(interleaved != 0, place ^ 1, place + simt.where(place < half, half, -half))
 
@@ -166,8 +166,8 @@ def store_heads(dtype: np.dtype[Any]) -> Program:
             other.value = other.value * lift * factor * read(gain, partners)
         with simt.when(~rotation.is_null()):
             cosines = rotation + row.to(np.int64) * (2 * size).to(np.int64)
-            turned = other.value * read(cosines + size, places)
-            own.value = simt.fma(own.value, read(cosines, places), turned)
+            crossed = other.value * read(cosines + size, places)
+            own.value = simt.fma(own.value, read(cosines, places), crossed)
 
         ring = Ring.open(rings + 4 * (row // tokens), dtype, kv_heads, head, size)
         with simt.when(is_query & (first < size)):

@@ -179,7 +179,7 @@ def _mix() -> Program:
 
 @kernel({(): ""})
 def _rotate() -> Program:
-    """RoPE of contiguous rows of heads. A thread turns one pair, so `out` may be x."""
+    """RoPE of contiguous rows of heads. A thread rotates one pair, so `out` may be x."""
 
     def body(
         x: Floats,

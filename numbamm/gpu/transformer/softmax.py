@@ -26,9 +26,6 @@ class Share(NamedTuple):
     def at(place: Pointer, element: Value) -> "Share":
         return Share(place[0], place[1], place[2 + element])
 
-    def result(self) -> Value:
-        return self.sums * simt.fast_reciprocal(self.weight)
-
     def write(
         self,
         shares: Pointer,
@@ -92,6 +89,7 @@ def merge_splits() -> Program:
 
         for start in simt.loop(splits, step=_AT_ONCE):
             running.add([share_of(start + n) for n in range(_AT_ONCE)])
-        (out + query * size.to(np.int64))[element] = running.value.result()
+        total = running.value
+        (out + query * size.to(np.int64))[element] = total.sums * simt.fast_reciprocal(total.weight)
 
     return Program(body, MAX_HEAD_SIZE)
