@@ -15,6 +15,7 @@ from .memory import aligned_zeros, named_words
 from .plan import Plan
 from .scheduler import FIRST_ARGUMENT, LINE, NULL, POOL, SCRATCH, WORK, new_bases, words_at
 from .simd import address_of, tile
+from .simd.lowering import clear_python_error
 from .simd.system import atomic_swap, call_address
 
 # The state is a line that has the address of the pool's generation, and then one for each caller.
@@ -76,6 +77,7 @@ def native_call(in_python: Callable[..., Any]) -> Any:
     def call(key: Any, addresses: Any, arguments: Any) -> None:
         caller, place = _run_if_known(key, addresses)
         if caller >= 0:
+            clear_python_error()  # one that `prange` dropped on this thread
             with objmode():
                 _miss(name, caller, place, key, arguments)
 

@@ -125,9 +125,8 @@ class CpuDevice:
     ) -> Plan:
         (layout, panels, skipped, _, _), order = matrix.panel_rows(), matrix.storage.order
         weights = layout, skipped, matrix.shape, order is not None
-        return dense.plan_backward(*weights, rows, dtype, scale, thread_count()).given(
-            panels, order
-        )
+        plan = dense.plan_backward(*weights, rows, dtype, scale, thread_count())
+        return plan.given(panels, order)
 
     def experts(
         self,
@@ -146,15 +145,10 @@ class CpuDevice:
             chosen = range(count) if used is None else used.tolist()
             stack = _Experts({n: _expert(stack, count, n) for n in chosen})
         if (key := (dtype, scale, exact, has_bias)) not in stack.stacks:
-            options: dict[str, Any] = {
-                "dtype": dtype,
-                "scale": scale,
-                "exact": exact,
-                "has_bias": has_bias,
-            }
-            stack.stacks[key] = Stack(
-                stack.matrices, count, functools.partial(self.linear, **options)
+            product = functools.partial(
+                self.linear, dtype=dtype, scale=scale, exact=exact, has_bias=has_bias
             )
+            stack.stacks[key] = Stack(stack.matrices, count, product)
         most = rows // share if used is None else rows + 1 - len(used)
         return plan_experts(stack.stacks[key], rows, share, most, dtype.itemsize)
 

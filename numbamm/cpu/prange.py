@@ -1,15 +1,17 @@
 """Raising our errors from `prange`, within which Numba drops all exceptions.
 
 A user's `parallel=True` function has an *owner* number. Whichever thread runs one of its calls to
-us is marked with that number meanwhile, so a failure is noted under it. The function then raises,
-as it ends, the first failure that is its own.
+us is marked with that number meanwhile, so a failure is noted under it. If the call returns all the
+same, the user has caught that error. The function raises, as it ends, the first of its others.
 """
 
+import contextlib
 import copy
 import ctypes
+import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit, objmode, types
@@ -32,7 +34,16 @@ _KEY, _OWNERS, _FAILURES = range(3)
 _state = np.array([_new_key(), 0, 0], np.int64)
 _create_key(_state.item(_KEY))
 _state_words = named_words("numbamm_prange", _state)
-_failures: deque[tuple[int, int, BaseException]] = deque(maxlen=MAX_THREADS)
+
+
+class _Failure(NamedTuple):
+    number: int
+    owner: int
+    thread: int
+    error: BaseException  # with no traceback
+
+
+_failures: deque[_Failure] = deque(maxlen=MAX_THREADS)
 
 
 def raise_errors_from_prange(may_fail: Callable[[Any], bool]) -> None:
@@ -43,7 +54,8 @@ def raise_errors_from_prange(may_fail: Callable[[Any], bool]) -> None:
 def note_failure(error: BaseException) -> None:
     if owner := _read_mark(_state.item(_KEY)):
         _state[_FAILURES] += 1
-        _failures.append((_state.item(_FAILURES), owner, copy.copy(error)))  # with no traceback
+        number, thread = _state.item(_FAILURES), threading.get_ident()
+        _failures.append(_Failure(number, owner, thread, copy.copy(error)))
 
 
 @njit
@@ -55,26 +67,38 @@ def _enter() -> tuple[int, int]:
 
 
 @njit
-def _mark(entered: tuple[int, int]) -> None:
+def _mark(entered: tuple[int, int]) -> int:
+    """It gives the failures so far."""
     _set_mark(_state_words()[_KEY], entered[0])
+    return atomic_load(_state_words() + _FAILURES)  # type: ignore[no-any-return]
 
 
 @njit
-def _unmark() -> None:
+def _unmark(before: int) -> None:
     _set_mark(_state_words()[_KEY], 0)
+    if atomic_load(_state_words() + _FAILURES) != before:
+        clear_python_error()
+        with objmode():
+            _forget_caught(before)
 
 
 @njit
 def _leave(entered: tuple[int, int]) -> None:
-    _mark(entered)  # for the rest of any call that this function is a part of
     owner, before = entered
-    if atomic_load(_state_words() + _FAILURES) != before:
+    if _mark(entered) != before:  # the mark is for the rest of any call that this is a part of
         clear_python_error()
         with objmode():
             _raise_first(owner, before)
 
 
+def _forget_caught(before: int) -> None:
+    for failure in _failures.copy():
+        if failure.number > before and failure.thread == threading.get_ident():
+            with contextlib.suppress(ValueError):  # newer ones have pushed it out
+                _failures.remove(failure)
+
+
 def _raise_first(owner: int, before: int) -> None:
-    for number, marked, error in _failures.copy():
-        if number > before and marked == owner:
-            raise copy.copy(error)
+    for failure in _failures.copy():
+        if failure.number > before and failure.owner == owner:
+            raise copy.copy(failure.error)

@@ -12,23 +12,3 @@ from ..cpu.selection.sparse import weighted_mean
 from ..cpu.simd import isa
 from ..cpu.simd.lowering import as_dtype
 from ..cpu.target import CPU_NAME
-
-__all__ = [
-    "CPU_NAME",
-    "LONGEST_SEGMENT",
-    "MAX_THREADS",
-    "OpenMp",
-    "as_dtype",
-    "encode_panels",
-    "encoder_for",
-    "has_dense_kernel",
-    "isa",
-    "native_call",
-    "raise_errors_from_prange",
-    "read_bits",
-    "select_segments",
-    "set_thread_count",
-    "thread_count",
-    "weighted_mean",
-    "write_bits",
-]

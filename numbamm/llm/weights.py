@@ -13,8 +13,9 @@ from ..io.entries import Entry
 from ..io.files import quoted
 from ..io.reader import TensorReader
 from ..nn.decoder import Decoder, Layer, Mlp, Norm, Projection, Router
-from ..nn.loader import Loader, Weight
+from ..nn.loader import Loader
 from ..nn.rotation import Rope
+from ..nn.weights import Weight
 from ..ops.array import QuantizedArray
 from .conversion.mixtures import MIXTURES, needs_importance
 from .conversion.recipe import KEEP, Recipe

@@ -109,10 +109,8 @@ def rope(
     if size % 2:
         raise ValueError(f"rope: x's last axis must be even, got shape {values.shape}")
     offset = integer_within("rope", "offset", offset, -_LAST_POSITION, _LAST_POSITION)
-    base, interleaved = (
-        number_within("rope", "base", base, 1),
-        flag("rope", "interleaved", interleaved),
-    )
+    base = number_within("rope", "base", base, 1)
+    interleaved = flag("rope", "interleaved", interleaved)
     with device_for("rope", x) as device:
         out = device.empty(values.shape, FLOAT32)
         if out.size:

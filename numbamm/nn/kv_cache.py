@@ -185,9 +185,8 @@ def attention(
             for first in range(0, tokens, _CHUNK):
                 part = np.s_[..., first : first + _CHUNK, :, :]
                 chunks = [device.put(array[part], FLOAT32) for array in inputs]
-                _attend(
-                    device, cache, factor, *chunks, result := device.empty(chunks[0].shape, FLOAT32)
-                )
+                result = device.empty(chunks[0].shape, FLOAT32)
+                _attend(device, cache, factor, *chunks, result)
                 device.fill(out[part], result)
         elif tokens:
             _attend(device, cache, factor, *inputs, out)
@@ -206,8 +205,7 @@ def _check_range(*arrays: Any) -> None:
                 )
 
 
-def _attend(device: Device, cache: KVCache, scale: float, *buffers: Any) -> None:
-    q, k, v, out = buffers
+def _attend(device: Device, cache: KVCache, scale: float, q: Any, k: Any, v: Any, out: Any) -> None:
     (tokens, heads, size), shared = q.shape[-3:], cache._heads
     places = np.empty((cache._batch, 4), np.int64)
     places[:, :3], places[:, 3] = cache._rings.table, cache._position

@@ -1,28 +1,20 @@
 """`QMatMul` and `Linear`."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .._checks import flag
-from ..device.choice import on_host
-from ..ops.arguments import as_indices, float_dtype
+from ..device.choice import device_for, on_host
+from ..ops.arguments import as_indices, float_dtype, operand, real_operand
 from ..ops.array import QuantizedArray
-from ..ops.gather import check_routes
+from ..ops.gather import check_routes, project_experts
+from ..ops.qmatmul import project, qmatmul
 from ..ops.quantize import quantize
 from .delta import add_delta
 from .stats import InputStats
-from .weights import (
-    Weight,
-    as_floats,
-    as_reals,
-    beside,
-    project,
-    project_experts,
-    rows_of,
-    to_floats,
-)
+from .weights import Weight, as_floats, beside, rows_of, to_floats
 
 
 class _Layer:
@@ -70,7 +62,11 @@ class _Layer:
                 f"{call}: x must have shape (..., {weight.shape[1]}) for a weight of shape"
                 f" {weight.shape}, got {x.shape}"
             )
-        result = project(x, weight, self._bias, self._exact)
+        if isinstance(weight, QuantizedArray):
+            result = qmatmul(x, weight, bias=self._bias, exact=self._exact)
+        else:
+            device, rows = device_for(call, x, weight, self._bias), operand(call, "x", x)
+            result = project(device, rows, *self._operands(call), exact=self._exact)
         if (stats := self._stats) is not None:
             stats.add(on_host(x))
         return result
@@ -90,13 +86,16 @@ class _Layer:
         -------
         ndarray of shape (T, S, N), with `x`'s dtype
         """
-        call, weight, bias = self._name("gather_forward"), self._weight, self._bias
+        call, weight = self._name("gather_forward"), self._weight
         if weight.ndim != 3:
             raise ValueError(f"{call}: the weight must have shape (E, N, K), got {weight.shape}")
 
         x = as_floats(call, "x", x)
         chosen = check_routes(call, x.shape, indices, weight.shape)
-        result = project_experts(x, chosen, weight, bias, self._exact)
+        device, (stack, bias) = device_for(call, x, weight, self._bias), self._operands(call)
+        result = project_experts(
+            device, operand(call, "x", x), chosen, stack, weight.shape, bias, exact=self._exact
+        )
         if (stats := self._stats) is not None:
             rows = on_host(x) if x.ndim > chosen.ndim else on_host(x)[..., None, :]
             rows = np.broadcast_to(rows, (*chosen.shape, x.shape[-1]))
@@ -136,6 +135,14 @@ class _Layer:
         )
         options = ", bias=True" * (self._bias is not None) + ", exact=True" * self._exact
         return f"{type(self).__name__}(shape={weight.shape}, {kind}{options})"
+
+    def _operands(self, call: str) -> tuple[Any, Any]:
+        """The weights and the bias, as devices take them."""
+        weight = self._weight
+        bias = None if self._bias is None else operand(call, "bias", self._bias)
+        if isinstance(weight, QuantizedArray):
+            return weight._matrix, bias
+        return operand(call, "weight", weight), bias
 
     def _name(self, method: str) -> str:
         return f"{type(self).__name__}.{method}"
@@ -196,10 +203,8 @@ class Linear(_Layer):
     ) -> None:
         super().__init__(weight, exact=exact)
         if bias is not None:
-            call, shape = type(self).__name__, self._weight.shape[:-1]
-            self._bias = as_reals(call, "bias", bias)
-            if self._bias.shape != shape:
-                raise ValueError(f"{call}: bias must have shape {shape}, got {self._bias.shape}")
+            checked = real_operand(type(self).__name__, "bias", bias, self._weight.shape[:-1])
+            self._bias = checked if isinstance(checked, np.ndarray) else cast(Any, bias)
 
     @property
     def bias(self) -> NDArray[Any] | None:

@@ -1,7 +1,7 @@
 """From a model's tensors to the weights that a `Decoder` runs on a device."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,7 @@ from ..device.protocol import Buffer, Device, Matrix
 from ..formats.matrix import Arena, Quantized, can_follow
 from ..ops.array import QuantizedArray
 from .decoder import Norm, Projection
-
-Weight: TypeAlias = NDArray[Any] | QuantizedArray
+from .weights import Weight
 
 
 class Loader:

@@ -1,4 +1,4 @@
-"""The arithmetic of a layer, the same for dense weights as for quantized ones, on any device.
+"""What layers do with their weights, the same for dense as for quantized ones, on any device.
 
 An array here is NumPy's or CuPy's, and a result lies where the first array does.
 """
@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from .._arrays import native
 from ..device.choice import CPU, device_for, gpu_of, on_host
-from ..ops import gather, qmatmul
-from ..ops.arguments import float_operand, operand, real_operand
+from ..ops.arguments import float_operand, operand
 from ..ops.array import QuantizedArray, dequantize
 from ..ops.matmul import matmul
 
@@ -23,11 +22,6 @@ Weight: TypeAlias = Array | QuantizedArray
 
 def as_floats(call: str, name: str, value: Any) -> Array:
     checked = float_operand(call, name, value)
-    return checked if isinstance(checked, np.ndarray) else value
-
-
-def as_reals(call: str, name: str, value: Any) -> Array:
-    checked = real_operand(call, name, value)
     return checked if isinstance(checked, np.ndarray) else value
 
 
@@ -75,26 +69,6 @@ def beside(old: Weight, new: Weight) -> Weight:
         return moved
 
 
-def project(x: Array, weight: Weight, bias: Array | None, exact: bool) -> Array:
-    """`x @ weight.T + bias`, rounded to x's dtype at the end."""
-    if isinstance(weight, QuantizedArray):
-        return qmatmul.qmatmul(x, weight, bias=bias, exact=exact)
-    device = device_for("forward", x, weight, bias)
-    rows, matrix, offsets = _operands(x, weight, bias)
-    return qmatmul.project(device, rows, matrix, offsets, exact=exact)
-
-
-def project_experts(
-    x: Array, indices: NDArray[np.intp], weight: Weight, bias: Array | None, exact: bool
-) -> Array:
-    device = device_for("gather_forward", x, weight, bias)
-    rows, offsets = _operands(x, bias)
-    stack = (
-        weight._matrix if isinstance(weight, QuantizedArray) else operand(_CALL, "weight", weight)
-    )
-    return gather.project_experts(device, rows, indices, stack, weight.shape, offsets, exact=exact)
-
-
 def dense_product(x: Any, weight: Array, dtype: np.dtype[Any], scale: float | None = None) -> Array:
     # One matrix of rows reads the weights once, where a stack would read them for each item.
     with _device_holding(x) as device:
@@ -107,8 +81,9 @@ def dense_product(x: Any, weight: Array, dtype: np.dtype[Any], scale: float | No
 def rounded_sum(total: Array, addend: Array | None, dtype: np.dtype[Any]) -> Array:
     """Add to `total` in place, then round. As in the kernels, overflow is a quiet infinity."""
     with _device_holding(total) as device:
-        sums, more = _operands(total, on_host(addend) if device is CPU else addend)
-        if more is not None:
+        sums = operand(_CALL, "the sum", total)
+        if addend is not None:
+            more = operand(_CALL, "the addend", on_host(addend) if device is CPU else addend)
             device.fill(sums, more, add=True)
         rounded: Array = device.deliver(device.put(sums, native(dtype)), sums)
         return rounded
@@ -116,7 +91,3 @@ def rounded_sum(total: Array, addend: Array | None, dtype: np.dtype[Any]) -> Arr
 
 def _device_holding(array: Weight) -> Any:
     return CPU if gpu_of(array) is None else device_for(_CALL, array)
-
-
-def _operands(*arrays: Any) -> list[Any]:
-    return [None if array is None else operand(_CALL, "an array", array) for array in arrays]

@@ -14,7 +14,7 @@ from ..device.host import has_dense_kernel, thread_count
 from ..device.protocol import Device, Plan
 from .arguments import Array, as_dtype, float_operand, operand, output
 from .array import QuantizedArray, Transposed
-from .matmul_rules import batch_shape, check_cast, may_overlap_itself, product_dtype, refuse_scale
+from .matmul_rules import batch_shape, check_cast, may_overlap_itself, product_dtype
 from .qmatmul import qmatmul, run_product
 
 _DType: TypeAlias = np.dtype[Any]
@@ -196,7 +196,7 @@ def prepare(
     rows, columns = a_shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
     shape = *batch_shape(a_shape, b_shape), *rows, *columns
     if scale is not None and result.kind in "biu":
-        refuse_scale(result)
+        raise TypeError(f"matmul: scale needs a float result, got {result}; pass dtype=np.float32")
     if out is None:
         out = result, shape, contiguous_strides(shape, result.itemsize)
     elif out[1] != shape:
@@ -218,9 +218,8 @@ def prepare(
         _as_matrices(out, has_rows=bool(rows), has_columns=bool(columns)),
     )
     with device:
-        return Product(
-            shape, result, device.matmul(*matrices, result, 1.0 if scale is None else scale)
-        )
+        plan = device.matmul(*matrices, result, 1.0 if scale is None else scale)
+    return Product(shape, result, plan)
 
 
 # By type too, since dtypes "l" and "q" are equal but give different scalars.

@@ -1,6 +1,6 @@
 """NumPy's rules for the shape and the dtype of a matrix product, on any device."""
 
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -65,7 +65,3 @@ def may_overlap_itself(layout: Strided) -> bool:
             return True
         extent += stride * (length - 1)
     return False
-
-
-def refuse_scale(result: _DType) -> NoReturn:
-    raise TypeError(f"matmul: scale needs a float result, got {result}; pass dtype=np.float32")

@@ -75,13 +75,7 @@ def qmatmul(
     factor = 1.0 if scale is None else real_number("qmatmul", "scale", scale)
     biases = None if bias is None else real_operand("qmatmul", "bias", bias, shape[-1:])
     result = project(device, rows, q._matrix, biases, out, factor, exact)
-    if (
-        is_plain
-        and device is CPU
-        and rows.size
-        and result.size
-        and rows is CPU.put(x, result.dtype)
-    ):
+    if is_plain and device is CPU and rows.size * result.size and rows is CPU.put(x, result.dtype):
         plan = CPU.linear(q._matrix, result.size // shape[-1], result.dtype)
         repeat = functools.partial(_repeat, plan, shape, result.dtype)
         q._last_product = (rows.shape, rows.strides, rows.dtype, thread_count()), repeat
@@ -113,8 +107,9 @@ def project(
         if not columns:
             device.fill(result, np.array(0.0 * scale))
             return None if bias is None else device.fill(result, offsets, add=True)
-        options: dict[str, Any] = {"scale": scale, "exact": exact, "has_bias": bias is not None}
-        device.linear(matrix, result.size // width, dtype, **options)(x, offsets, result)
+        rows, has_bias = result.size // width, bias is not None
+        plan = device.linear(matrix, rows, dtype, scale=scale, exact=exact, has_bias=has_bias)
+        plan(x, offsets, result)
 
     return run_product("qmatmul", device, multiply, x, bias, (*x.shape[:-1], width), out)
 

@@ -74,9 +74,8 @@ def top_k(
         values = device.empty(shape, array.dtype, beside=array)
         indices = device.empty(shape, np.int64, beside=array)
         if values.size and has_kernel:
-            device.top_k((rows.dtype, rows.shape, rows.strides), k, mode, sorted)(
-                rows, values, indices
-            )
+            plan = device.top_k((rows.dtype, rows.shape, rows.strides), k, mode, sorted)
+            plan(rows, values, indices)
         elif values.size:
             indices = top_k(_ranks(rows, mode), k, mode="smallest", sorted=sorted)[1]
             values = np.take_along_axis(rows, indices, -1)

@@ -106,6 +106,7 @@ def test_the_options_of_qmatmul(rng):
     fails_alike(layer, x, q, out[1:, ::2], bias, 0.5, False)
     same(in_place, x, q)
     same(njit(lambda g, q: g @ q[3:]), x[:, 3:], q)
+    fails_alike(njit(lambda g, q: nmm.matmul(g, q, scale="2")), x, q)
 
 
 @pytest.mark.slow
@@ -182,7 +183,10 @@ def test_prange_and_a_cached_function_in_a_new_process(tmp_path):
 
 @pytest.mark.slow
 def test_an_error_in_prange_reaches_only_its_own_caller():
-    """One function waits, with no fault of its own, while another thread's fails."""
+    """One function waits, with no fault of its own, while another thread's fails.
+
+    Each also catches some errors, which must then stay caught.
+    """
     code = """
         import time, numba, numpy as np, numbamm as nmm
         from concurrent.futures import ThreadPoolExecutor
@@ -193,11 +197,19 @@ def test_an_error_in_prange_reaches_only_its_own_caller():
         def score(x, weights):
             return (x @ weights[0].T)[0]
 
+        @numba.njit
+        def caught(x, weights):
+            try:
+                return score(x, weights)
+            except Exception:
+                return np.float32(0)
+
         @numba.njit(parallel=True, nogil=True)
         def total(x, q, bad, flags):
             result, weights = 0.0, (q,)
             for i in numba.prange(len(x)):
-                result += score(x[i, int(i == bad) :], weights)
+                result += score(x[i, int(i == bad) :], weights) + caught(x[i, 1:], weights)
+            score(x[0, 0:], (q[1:],))  # a new shape, so it enters Python after any failure
             flags[0] = 1
             while not atomic_load(words_at(np.int64(flags.ctypes.data)) + 1):
                 pass
@@ -210,7 +222,7 @@ def test_an_error_in_prange_reaches_only_its_own_caller():
                 return "failed"
 
         x, q = np.ones((8, 64), np.float32), nmm.quantize(np.ones((2, 64)), "q4_0")
-        print(outcome(7, np.ones(2, np.int64)), numba.threading_layer())
+        print(outcome(0, np.ones(2, np.int64)), numba.threading_layer())
         if numba.threading_layer() != "workqueue":  # which aborts if two threads use it
             with ThreadPoolExecutor(1) as thread:
                 waiting = thread.submit(outcome, -1, flags := np.zeros(2, np.int64))

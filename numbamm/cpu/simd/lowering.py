@@ -115,10 +115,10 @@ def intrinsic_like(body: Callable[..., Any], typer: Callable[..., Any]) -> Calla
 def bracket_parallel_calls(
     applies: Callable[[Any], bool], enter: Any, before: Any, after: Any, leave: Any
 ) -> None:
-    """In `parallel=True` functions, put `before(entered)` and `after()` around some calls.
+    """In `parallel=True` functions, put `mark = before(entered)` and `after(mark)` around calls.
 
-    Those are the calls and operators in which `applies` holds for the type of the callee or of an
-    operand. A function that has any starts with `entered = enter()`, and ends with
+    That is for the calls and operators in which `applies` holds for the type of the callee or of
+    an operand. A function that has any starts with `entered = enter()`, and ends with
     `leave(entered)`. All four are `@njit` functions.
     """
 
@@ -144,7 +144,8 @@ def bracket_parallel_calls(
                     if isinstance(statement, ir.Return):
                         block.body += *self._call(leave, entered), statement
                     elif self._is_chosen(statement):
-                        block.body += *self._call(before, entered), statement, *self._call(after)
+                        marking = self._call(before, entered)
+                        block.body += *marking, statement, *self._call(after, marking[-1].target)
                     else:
                         block.body.append(statement)
             blocks[min(blocks)].body[:0] = entering

@@ -198,13 +198,9 @@ def _index(q: Any, key: Any) -> Any:
         first = q._first_row + start * _product(q._shape[1:-1] + (1,))  # noqa: RUF005
         return _array(q._header, first, (max(stop - start, 0),) + q._shape[1:])  # noqa: RUF005
 
-    return (
-        item
-        if isinstance(key, types.Integer)
-        else run
-        if isinstance(key, types.SliceType)
-        else None
-    )
+    if isinstance(key, types.Integer):
+        return item
+    return run if isinstance(key, types.SliceType) else None
 
 
 def is_array(kind: Any) -> bool:

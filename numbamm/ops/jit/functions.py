@@ -85,8 +85,10 @@ def _eager_qmatmul(
     qmatmul(x, q, out, bias=bias, scale=scale, exact=exact)
     if not _is_plain(x, out):
         return None
-    options = {"scale": 1.0 if scale is None else float(scale), "exact": exact}
-    return CPU.linear(q._matrix, out.size // len(q), x.dtype, has_bias=bias is not None, **options)  # type: ignore[arg-type]
+    rows, factor = out.size // len(q), 1.0 if scale is None else float(scale)
+    return CPU.linear(
+        q._matrix, rows, x.dtype, scale=factor, exact=exact, has_bias=bias is not None
+    )
 
 
 @overload(qmatmul)
@@ -158,15 +160,16 @@ def _eager_matmul(
 @annotated
 def _matmul(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None) -> Any:
     _require("matmul", "dtype", dtype, types.DTypeSpec, "a NumPy dtype")
-    if isinstance(b, QuantizedType) and b.is_transposed and not _is_given(dtype):
-        return lambda a, b, out=None, dtype=None, scale=None: qmatmul(a, b.T, out, scale=scale)
-    if is_array(b) and not _is_given(dtype):
-        return _backward(a, b, out)
-    for name, kind in ("a", a), ("b", b), ("out", out):
-        _require("matmul", name, kind, types.Array, "an array")
     _require("matmul", "scale", scale, types.Float | types.Integer, "a real number")
+    is_quantized = isinstance(b, QuantizedType) and not _is_given(dtype)
+    for name, kind in ("a", a), ("b", None if is_quantized else b), ("out", out):
+        _require("matmul", name, kind, types.Array, "an array")
     if not (a.ndim and b.ndim):
         raise ValueError("matmul: a and b need at least one axis")
+    if is_quantized and b.is_transposed:
+        return lambda a, b, out=None, dtype=None, scale=None: qmatmul(a, b.T, out, scale=scale)
+    if is_quantized:
+        return _backward(_site("backward", a, b, out))
     asked = as_dtype(dtype.dtype) if _is_given(dtype) else None
     result_dtype = product_dtype(as_dtype(a.dtype), as_dtype(b.dtype), asked)
     site, name = _site("matmul", a, b, out, dtype, scale), "" if asked is None else asked.name
@@ -201,11 +204,7 @@ def _eager_backward(g: NDArray[Any], q: Any, out: NDArray[Any], scale: Any) -> P
     return CPU.backward(q._matrix, g.size // len(q), g.dtype, factor) if _is_plain(g, out) else None
 
 
-def _backward(g: Any, q: Any, out: Any) -> Any:
-    for name, kind in ("a", g), ("out", out):
-        _require("matmul", name, kind, types.Array, "an array")
-    site = _site("backward", g, q, out)
-
+def _backward(site: int) -> Any:
     def implementation(
         a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None
     ) -> Any:
