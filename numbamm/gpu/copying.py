@@ -34,11 +34,11 @@ def packed(context: Context, tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous else contiguous(context, tensor)
 
 
-def copy(context: Context, source: Tensor, out: Tensor, *, adds: bool = False) -> None:
+def copy(context: Context, source: Tensor, out: Tensor, *, add: bool = False) -> None:
     """Convert as C does, and store or add. The tensors have one shape, and don't overlap."""
     if not out.size:
         return
-    if source.dtype == out.dtype and not adds:
+    if source.dtype == out.dtype and not add:
         if source.is_contiguous and out.is_contiguous:
             return context.copy_bytes(source, out)
         source, out = (tensor.view(f"u{out.dtype.itemsize}") for tensor in (source, out))
@@ -51,26 +51,26 @@ def copy(context: Context, source: Tensor, out: Tensor, *, adds: bool = False) -
         length, axis = min(lengths) if len(axes) > _AXES else max(lengths)
         for part in slice(length // 2), slice(length // 2, None):
             key = (*[slice(None)] * axis, part)
-            copy(context, source[key], out[key], adds=adds)
+            copy(context, source[key], out[key], add=add)
         return
     layout = out.size, *out.shape[1:], *source.steps, *out.steps
     blocks = ceildiv(out.size, _THREADS * _EACH)
-    context.launch(_copy(source.dtype, out.dtype, adds), blocks, source, out, *layout)
+    context.launch(_copy(source.dtype, out.dtype, add), blocks, source, out, *layout)
 
 
-def fill(context: Context, out: Array, array: Any, *, adds: bool = False) -> None:
+def fill(context: Context, out: Array, array: Any, *, add: bool = False) -> None:
     """`out[...] = array` or `out += array`, with broadcasting and any cast."""
     if isinstance(out, Tensor):
         if out.dtype not in REAL_DTYPES:
             raise TypeError(f"on the GPU, out must be real, got {out.dtype}")
         source = context.tensor(array if isinstance(array, Tensor) else np.asarray(array))
-        return copy(context, source.broadcast_to(out.shape), out, adds=adds)
+        return copy(context, source.broadcast_to(out.shape), out, add=add)
     if isinstance(array, Tensor):
-        is_direct = array.shape == out.shape and not adds
+        is_direct = array.shape == out.shape and not add
         array = context.read(packed(context, array), out if is_direct else None)
     if array is not out:
         with np.errstate(all="ignore"):
-            np.copyto(out, out + array if adds else array, casting="unsafe")
+            np.copyto(out, out + array if add else array, casting="unsafe")
 
 
 def take_rows(
@@ -87,7 +87,7 @@ def in_memory(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 @kernel({(FLOAT32, FLOAT16, False): "F2F"})
-def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
+def _copy(old: np.dtype[Any], new: np.dtype[Any], add: bool) -> Program:
     """Each thread moves a few elements, numbered in C order over three axes of any strides."""
     source_dtype, out_dtype = in_memory(old), in_memory(new)
 
@@ -116,7 +116,7 @@ def _copy(old: np.dtype[Any], new: np.dtype[Any], adds: bool) -> Program:
             moves.append((index < size, place, element.load_if(index < size)))
         for is_inside, place, value in moves:
             with simt.when(is_inside):
-                if adds:
+                if add:
                     value = place.load() + value.to(simt.register_dtype(new))
                 place.store(value != 0 if new.kind == "b" else value)
 

@@ -39,6 +39,8 @@ def _planned(driver: Callable[..., None]) -> Callable[..., Plan]:
 
 
 class GpuDevice(Context):
+    """Kernels' drivers see only its `Context`, so that they lie below it."""
+
     def empty(self, shape: Any, dtype: DTypeLike, beside: Any = None) -> Any:
         if isinstance(beside, np.ndarray):
             return np.empty(shape, dtype)
@@ -55,9 +57,6 @@ class GpuDevice(Context):
 
     def read(self, tensor: Tensor, out: NDArray[Any] | None = None) -> NDArray[Any]:
         return Context.read(self, copying.packed(self, tensor), out)
-
-    def fill(self, out: Any, array: Any, *, add: bool = False) -> None:
-        copying.fill(self, out, array, adds=add)
 
     def deliver(self, array: Any, like: Any) -> Any:
         if isinstance(like, np.ndarray):
@@ -198,6 +197,7 @@ class GpuDevice(Context):
     def top_k(self, a: Strided, k: int, mode: str, sort: bool, *, nan_first: bool = False) -> Plan:
         return functools.partial(selection.select, self, mode, sort, nan_first)
 
+    fill = copying.fill
     repeated_product = repeats.product
     accumulate = _planned(feedback.accumulate)
     settle = _planned(feedback.settle)

@@ -33,7 +33,7 @@ def multiply_anywhere(
             map_rows(context, step, x, place)
         else:
             step(x, result := context.empty(place.shape, x.dtype))
-            fill(context, place, result, adds=epilogue.add)
+            fill(context, place, result, add=epilogue.add)
 
 
 def multiply_backward(
@@ -60,7 +60,7 @@ def multiply_backward(
             given, product = rows[:, top : top + height], more if top else sums
             dense.multiply(context, given, weights, product, scale=scale, exact=exact)
             if top:
-                fill(context, sums, more, adds=True)
+                fill(context, sums, more, add=True)
         if sums is not result:
             fill(context, result, sums)
 
