@@ -205,7 +205,8 @@ def _check_range(*arrays: Any) -> None:
                 )
 
 
-def _attend(device: Device, cache: KVCache, scale: float, q: Any, k: Any, v: Any, out: Any) -> None:
+def _attend(device: Device, cache: KVCache, scale: float, *buffers: Any) -> None:
+    q, k, v, out = buffers
     (tokens, heads, size), shared = q.shape[-3:], cache._heads
     places = np.empty((cache._batch, 4), np.int64)
     places[:, :3], places[:, 3] = cache._rings.table, cache._position

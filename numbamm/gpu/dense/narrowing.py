@@ -11,7 +11,7 @@ from .. import simt
 from ..context import Context
 from ..kernel import Program, kernel
 from ..simt import WARP, Elements, Floats, Int32, Int32s, Int64, Pointer, Value, Var
-from ..simt.powers import INFINITY_BITS, multiplier_for, undo
+from ..simt.powers import INFINITY_BITS, multiplier_for_bits, undo
 from ..tensor import Tensor
 from .layouts import empty_like_lines, is_along_depth
 
@@ -104,7 +104,7 @@ def _narrow(old: np.dtype[Any], new: np.dtype[Any], by_row: bool) -> Program:
             for column, is_inside, value in zip(patch.columns, patch.inside, values, strict=True):
                 with simt.when(is_inside):
                     line, place = (row, column) if by_row else (column, row)
-                    multiplier = multiplier_for(peaks.read_only()[line])
+                    multiplier = multiplier_for_bits(peaks.read_only()[line])
                     (out + row.to(np.int64) * out_step)[column] = value * multiplier
                     with simt.when(place == 0):
                         scales[line] = undo(multiplier)

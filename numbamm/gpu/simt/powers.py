@@ -27,8 +27,13 @@ def peak_of(values: Iterable[Value]) -> Value:
 def multiplier_for(peak: Value) -> Value:
     """The power of two that brings a peak just inside float16's range; NaN if it isn't finite."""
     bits = peak.view(np.int32) & 0x7FFFFFFF
-    power = minimum(2 * _BIAS + _PEAK_EXPONENT - (bits >> _MANTISSA), 2 * _BIAS - 1)
-    return where(bits >= INFINITY_BITS, np.nan, (power << _MANTISSA).view(np.float32))
+    return where(bits >= INFINITY_BITS, np.nan, multiplier_for_bits(bits))
+
+
+def multiplier_for_bits(peak: Value) -> Value:
+    """The same from the int32 bits of a peak that is known to be finite."""
+    power = minimum(2 * _BIAS + _PEAK_EXPONENT - (peak >> _MANTISSA), 2 * _BIAS - 1)
+    return (power << _MANTISSA).view(np.float32)
 
 
 def undo(multiplier: Value) -> Value:
