@@ -50,7 +50,7 @@ def compare(
                 peers["onnx"] = onnx_runtime.Matmul(blocks, copies, bits, x, threads)
             products = {"ours": functools.partial(multiply_each, x, weights)}
             readers, size = memory_readers() if rows == 1 else ({}, 0)
-            times = race(products | peers | readers, rounds=5 if all_peers else 3)
+            times = race(products | peers | readers, rounds=9)
             if readers:
                 times["read"] = min(map(times.pop, readers)) * copies * blocks.nbytes / size
             for label, peer in peers.items():

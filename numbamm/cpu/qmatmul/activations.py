@@ -49,7 +49,7 @@ _PEAK_EXPONENT = 40
 def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
     """Round contiguous rows of x to records, which `Scheme` describes.
 
-    Each row also gets the factor that its results need, and a count and a list of its outliers.
+    Each row also gets its results' factor, with `scale` in it, and a count and a list of outliers.
     """
     size, record_size = layout.block_size, scheme_for(layout).record_size
     batch = max(size, 4 * isa.vector_bytes)  # values whose blocks are rounded side by side
@@ -120,6 +120,7 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
         factors: Doubles,
         counts: Int64s,
         outliers: Bytes,
+        scale: float,
         rows: int,
         columns: int,
         room: int,
@@ -129,9 +130,10 @@ def round_rows(layout: Layout, dtype: np.dtype[Any]) -> Task:
     ) -> None:
         for row in range(index * step, min((index + 1) * step, rows)):
             listed = outliers + row * room * OUTLIER_BYTES
-            factors[row], counts[row] = round_row(
+            factor, counts[row] = round_row(
                 x, row, rows, columns, records, tile_rows, chunk, listed, room
             )
+            factors[row] = factor * scale
 
     return task
 

@@ -131,10 +131,10 @@ def _multiply(layout: Layout, dtype: np.dtype[Any]) -> Task:
                 for row in range(0, height, tile_rows):
                     first, sums = x + (top + row) * columns + start, totals + row * _WIDTH
                     add(weights, first, columns, length, sums, min(tile_rows, height - row))
-            for row in range(height):
-                for panel in range(lead, min(lead + _PANELS, stop)):
-                    sums = totals + row * _WIDTH + (panel - lead) * PANEL_ROWS
-                    left = panel * PANEL_ROWS - skipped
-                    store_results(sums, scale, bias, out, dtype_code, adds, top + row, left, width)
+            for panel in range(lead, min(lead + _PANELS, stop)):
+                sums, left = totals + (panel - lead) * PANEL_ROWS, panel * PANEL_ROWS - skipped
+                store_results(
+                    sums, _WIDTH, scale, bias, out, dtype_code, adds, top, height, left, width
+                )
 
     return task

@@ -139,10 +139,9 @@ def multiply_few(layout: Layout, chunk: int) -> Task:
                 totals[cell] = 0.0
             streams = ceildiv(stop - lead, apart)
             add(panels + lead * panel_size, apart * panel_size, streams, x, rows, columns, totals)
-            for row in range(rows):
-                for stream in range(streams):
-                    sums = totals + (row * STREAMS + stream) * PANEL_ROWS
-                    left = (lead + stream * apart) * PANEL_ROWS - skipped
-                    store_results(sums, scale, bias, out, dtype_code, adds, row, left, width)
+            for stream in range(streams):
+                sums, pitch = totals + stream * PANEL_ROWS, STREAMS * PANEL_ROWS
+                left = (lead + stream * apart) * PANEL_ROWS - skipped
+                store_results(sums, pitch, scale, bias, out, dtype_code, adds, 0, rows, left, width)
 
     return task

@@ -60,12 +60,12 @@ def plan_rounded(product: Product) -> Plan:
     # Whole tiles, because their rows share cache lines.
     step, parts = round_up(ceildiv(_ROUNDED_PER_TASK, columns), tile_rows), len(edges) - 1
     rounding = round_rows(layout, dtype).job(
-        ceildiv(rows, step), x, *rounded, rows, columns, room, tile_rows, chunk, step
+        ceildiv(rows, step), x, *rounded, scale, rows, columns, room, tile_rows, chunk, step
     )
     multiplying = _multiply(layout).job(
         parts * ceildiv(rows, row_step),
         *(*rounded, panels, edges, bias, out),
-        *(scale, DTYPE_CODES[dtype], add, rows, skipped, width, blocks, room),
+        *(DTYPE_CODES[dtype], add, rows, skipped, width, blocks, room),
         *(is_packed, tile_rows, chunk, parts, row_step),
     )
     return Plan([rounding, multiplying], work.nbytes)
@@ -106,7 +106,7 @@ def _clear(totals: Pointer, rows: Value, panels: Value) -> None:
 
 @kernel
 def _multiply(layout: Layout) -> Task:
-    """`out = scale * x @ w.T + bias`, from panels and from what `round_rows` wrote."""
+    """`out = x @ w.T + bias`, from panels and from what `round_rows` wrote."""
     record_size, tile_panels = scheme_for(layout).record_size, isa.shapes.quantized_panels
     packed_size, expanded_size = panel_block_bytes(layout), expanded_block_bytes(layout)
     few_rows, many_rows = few_rows_tile(layout), many_rows_tile(layout)
@@ -129,9 +129,19 @@ def _multiply(layout: Layout) -> Task:
             unit_for(layout).close()
 
     @tile
-    def add_outliers(outliers: Pointer, count: Value, panel: Pointer, totals: Pointer) -> None:
-        for index in loop(count):
-            add_outlier(layout, outliers + index * OUTLIER_BYTES, panel, totals)
+    def add_outliers(
+        lists: Pointer,
+        room: Value,
+        counts: Pointer,
+        top: Value,
+        rows: Value,
+        panel: Pointer,
+        totals: Pointer,
+    ) -> None:
+        for row in loop(top + rows, start=top):
+            for index in loop(counts[row]):
+                outlier = lists + (row * room + index) * OUTLIER_BYTES
+                add_outlier(layout, outlier, panel, totals + (row - top) * PANEL_ROWS)
 
     @njit
     def task(
@@ -145,7 +155,6 @@ def _multiply(layout: Layout) -> Task:
         edges: Int64s,
         bias: Doubles,
         out: Bytes,
-        scale: float,
         dtype_code: int,
         add: int,
         rows: int,
@@ -208,16 +217,25 @@ def _multiply(layout: Layout) -> Task:
                             )
                         for place in range(ending):
                             panel = lead + (stream + place) * apart
-                            weights = panels + panel * panel_size
-                            left = panel * PANEL_ROWS - skipped
-                            for r in range(row, row + height):
-                                cell = sums + place * TOTALS_STRIDE + (r - row) * PANEL_ROWS
-                                listed = outliers + r * room * OUTLIER_BYTES
-                                add_outliers(listed, counts[r], weights, cell)
-                                factor = factors[r] * scale
-                                store_results(
-                                    cell, factor, bias, out, dtype_code, add, r, left, width
-                                )
+                            cells = sums + place * TOTALS_STRIDE
+                            weights, left = (
+                                panels + panel * panel_size,
+                                panel * PANEL_ROWS - skipped,
+                            )
+                            add_outliers(outliers, room, counts, row, height, weights, cells)
+                            store_results(
+                                cells,
+                                PANEL_ROWS,
+                                factors,
+                                bias,
+                                out,
+                                dtype_code,
+                                add,
+                                row,
+                                height,
+                                left,
+                                width,
+                            )
         if not is_packed:
             close_unit()
 
