@@ -239,6 +239,13 @@ def test_without_graph_optimization_the_epilogue_is_a_kernel(make_gpu, rng, laun
     assert "multiply_few" in launched[-2]
 
 
+def test_an_unfused_epilogue_keeps_float64(make_gpu, rng):
+    q, weights = random_array(Q4_0, 300, 32, rng)
+    x, bias = rng.standard_normal((3, 32)), rng.standard_normal(300)
+    with make_gpu(graph_optimization="none"):
+        assert nmse(nmm.qmatmul(x, q, bias=bias, scale=0.3), 0.3 * x @ weights.T + bias) < 1e-24
+
+
 @pytest.mark.parametrize("on_device", [False, True])
 def test_host_weights_larger_than_the_pool_are_streamed(on_device, make_gpu, rng):
     q, weights = random_array(Q4_0, 500, 256, rng)

@@ -122,3 +122,9 @@ def test_equal_dtypes_keep_their_own_scalar_types():
         x, y = np.ones(3, a), np.ones(3, b)
         assert type(nmm.matmul(x, y)) is type(x @ y)
         assert type(nmm.matmul(x, y, dtype=b)) is np.dtype(b).type
+
+
+@pytest.mark.parametrize("dtype", [None, "float33", ("f4", -1), np.int32])
+def test_whatever_is_no_float_dtype_is_refused_by_name(dtype):
+    with pytest.raises(TypeError, match="dequantize: dtype must be float16"):
+        nmm.dequantize(nmm.quantize(np.ones((1, 32)), "q8_0"), dtype)
