@@ -240,6 +240,27 @@ def test_an_error_in_prange_reaches_only_its_own_caller():
 
 
 @pytest.mark.slow
+def test_a_parallel_function_that_is_none_of_ours_compiles_as_ever():
+    code = """
+        import math, numba, numpy as np, numbamm
+
+        double = numba.vectorize(lambda x: 2 * x)
+
+        @numba.njit(parallel=True)
+        def total(x):
+            result = 0.0
+            for i in numba.prange(len(x)):
+                result += double(math.sqrt(x[i]))
+            with numba.objmode():
+                print("total", end=" ")
+            return result
+
+        print(total(np.full(3, 4.0)), "PyThread_tss" in total.inspect_llvm(total.signatures[0]))
+    """
+    assert run_python(code) == "total 12.0 False\n"
+
+
+@pytest.mark.slow
 def test_the_graph_search_finds_the_true_neighbours():
     code = """
         import runpy, sys

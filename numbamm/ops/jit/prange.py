@@ -16,8 +16,8 @@ from ..top_k import top_k
 
 def _may_fail(kind: Any) -> bool:
     """From the Numba type of a call's function, or of one of its operands."""
-    if isinstance(kind, types.Dispatcher):
-        return _names_ours(kind.dispatcher.py_func)
+    if isinstance(kind, types.Dispatcher):  # an `objmode` block has one too
+        return is_jitted(kind.dispatcher) and _names_ours(kind.dispatcher.py_func)
     if isinstance(kind, types.Function):
         return _is_ours(kind.typing_key)
     return "QuantizedArray" in kind.name  # a container's name has those of its items
