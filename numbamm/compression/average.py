@@ -1,7 +1,8 @@
 """The mean of many packets."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..device.host import weighted_mean
 from ..ops.arguments import as_real_array
 from .batch import Batch
-from .packet import CompressedGradient, batch_of, check_packets, runs_of
+from .packet import CompressedGradient, Run, batch_of, runs_of
 from .partition import Partition
 from .values import is_integer
 
@@ -57,7 +58,7 @@ def average_gradients(packets: Iterable[Any], weights: ArrayLike | None = None) 
         raise ValueError(f"{_CALL}: there must be at least one packet")
     shares = _scaled_weights(weights, len(packets))
     if not all(isinstance(packet, Mapping) for packet in packets):
-        return _average([[packet] for packet in packets], shares)[0]
+        return next(_average([[packet] for packet in packets], shares))
     names = list(packets[0])
     return dict(zip(names, _average([_in_order(p, names) for p in packets], shares), strict=True))
 
@@ -100,19 +101,24 @@ def _scaled_weights(weights: ArrayLike | None, count: int) -> NDArray[np.float64
         return np.ldexp(scaled, -math.ceil(math.log2(scaled.sum())))
 
 
-def _average(senders: list[list[Any]], weights: NDArray[np.float64]) -> list[NDArray[Any]]:
+def _average(senders: list[list[Any]], weights: NDArray[np.float64]) -> Iterator[NDArray[Any]]:
     """Each tensor's mean. Tensors that share a batch, for every sender, are averaged together."""
-    for packets in senders:
-        check_packets(_CALL, packets)
-    owners = zip(*([packet._batch for packet in packets] for packets in senders), strict=True)
-    means: list[list[NDArray[Any]]] = []
-    partition = Partition(list(owners))
-    for packets_of_each in zip(*map(partition.split, senders), strict=True):
-        first, *_ = batches = [batch_of(runs_of(packets)) for packets in packets_of_each]
-        for batch in batches:
-            if batch.extents.shapes != first.extents.shapes:
-                pairs = zip(first.extents.shapes, batch.extents.shapes, strict=True)
-                got = next(f"{one} and {other}" for one, other in pairs if one != other)
-                raise ValueError(f"{_CALL}: the packets must have one shape, got {got}")
-        means.append(first.extents.split(mean_of(batches, weights)))
-    return partition.merge(means)
+    runs = runs_of(_CALL, *senders)
+    owners = [*zip(*([run.batch for run in each] for each in runs), strict=True)]
+    partition = Partition(owners)
+    groups = zip(partition.keys, *map(partition.split, runs), strict=True)
+    means = {key: iter(_means(group, weights)) for key, *group in groups}
+    return itertools.chain.from_iterable(
+        itertools.islice(means[key], run.stop - run.first)
+        for key, run in zip(owners, runs[0], strict=True)
+    )
+
+
+def _means(runs: list[list[Run]], weights: NDArray[np.float64]) -> list[NDArray[Any]]:
+    first, *others = batches = [*map(batch_of, runs)]
+    for batch in others:
+        if batch.extents.shapes != first.extents.shapes:
+            pairs = zip(first.extents.shapes, batch.extents.shapes, strict=True)
+            got = next(f"{one} and {other}" for one, other in pairs if one != other)
+            raise ValueError(f"{_CALL}: the packets must have one shape, got {got}")
+    return first.extents.split(mean_of(batches, weights))

@@ -15,12 +15,12 @@ from . import state
 from .agreement import agree
 from .collectives import Collectives, MpiCollectives
 from .config import GradientCompressionConfig, patterns
-from .groups import BATCH_NORM_STATISTICS, Group, Rules, read_operands
-from .message import check_names
+from .groups import BATCH_NORM_STATISTICS, Group, check_names, group_gradients
 from .packet import CompressedGradient, batch_of, packets_in, runs_of
 from .partition import Partition
 from .reduction import SAME_INDICES, dense_mean, sparse_mean
-from .state import Memory
+from .spares import Spares
+from .state import Memories
 from .step import Settings, Step
 from .values import working_dtype
 
@@ -30,7 +30,7 @@ _LARGEST_SCALE = float(np.finfo(np.float32).max)
 class _State(NamedTuple):
     """All that a call changes. It is replaced in one assignment."""
 
-    memories: dict[str, Memory]
+    memories: Memories
     bytes_sent: int = 0
     bytes_received: int = 0
     spread: int = SAME_INDICES
@@ -103,7 +103,7 @@ class GradientCompressor:
         self._fields = tuple(field for field in kept if kept[field] and config.enabled)
         self._whole = patterns(call, "whole", whole)
         self._global_top_k = flag(call, "global_top_k", global_top_k) and config.enabled
-        self._state, self._lock = _State({}), threading.Lock()
+        self._state, self._lock, self._spares = _State({}), threading.Lock(), Spares()
 
     @property
     def config(self) -> GradientCompressionConfig:
@@ -204,7 +204,8 @@ class GradientCompressor:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles name these keys and `Memory`, so they stay for ever."""
-        stored = {key: value for key, value in vars(self).items() if key not in ("_state", "_lock")}
+        stored = vars(self).copy()
+        del stored["_state"], stored["_lock"], stored["_spares"]
         memories, sent, received, _ = self._state
         counts = {"_bytes_sent": sent, "_bytes_received": received}
         return stored | counts | {"_memories": state.separate(memories)}
@@ -212,8 +213,8 @@ class GradientCompressor:
     def __setstate__(self, stored: dict[str, Any]) -> None:
         stored = {"_whole": BATCH_NORM_STATISTICS, "_global_top_k": False, **stored}
         counts = stored.pop("_bytes_sent"), stored.pop("_bytes_received", 0)
-        self._state, self._lock = _State(stored.pop("_memories"), *counts), threading.Lock()
-        vars(self).update(stored)
+        self._state = _State(stored.pop("_memories"), *counts)
+        vars(self).update(stored, _lock=threading.Lock(), _spares=Spares())
 
     def _all_or_nothing(self, work: Callable[[_State], tuple[Any, _State]]) -> Any:
         after = None
@@ -232,7 +233,6 @@ class GradientCompressor:
         if isinstance(gradient, Mapping):
             if name is not None:
                 raise TypeError(f"{call}: a dict has its own names, so name must be None")
-            check_names(call, gradient)
             return gradient
         if name is None and (self._fields or (self._warmup_steps and self._config.enabled)):
             raise ValueError(
@@ -243,7 +243,7 @@ class GradientCompressor:
         return {key: gradient}
 
     def _steps(
-        self, call: str, named: Mapping[str, Any], memories: dict[str, Memory], loss_scale: Any
+        self, call: str, named: Mapping[str, Any], memories: Memories, loss_scale: Any
     ) -> tuple[Partition, list[Step]]:
         loss_scale = real_number(call, "loss_scale", loss_scale)
         if not 0 < loss_scale <= _LARGEST_SCALE:
@@ -251,10 +251,9 @@ class GradientCompressor:
         enabled = self._config.enabled
         fraction = self._config.top_k_fraction if enabled else 1.0
         options = self._warmup_steps, self._momentum, self._rounding, self._fields
-        settings = Settings(fraction, *options)
-        partition, groups, arrays, devices = read_operands(call, named, Rules(enabled, self._whole))
-        rows = zip(groups, arrays, devices, strict=True)
-        return partition, [Step(call, settings, memories, *row, loss_scale) for row in rows]
+        settings = Settings(call, fraction, *options, loss_scale, self._spares)
+        partition, *columns = group_gradients(call, named, enabled, self._whole)
+        return partition, [Step(settings, memories, *row) for row in zip(*columns, strict=True)]
 
     def _allreduce(
         self, call: str, peers: Collectives, gradient: Any, name: str | None, loss_scale: Any
@@ -264,12 +263,12 @@ class GradientCompressor:
             outcome: str | Exception
             try:
                 named = self._named(call, gradient, name)
-                ordered = {key: named[key] for key in sorted(named)}
+                ordered = {key: named[key] for key in sorted(named, key=str)}
                 partition, steps = self._steps(call, ordered, memories, loss_scale)
                 packets = partition.merge(packets_in(step.batch) for step in steps)
                 groups = tuple(step.group for step in steps)
                 outcome, kinds = _layout(groups, self._config.enabled, self._global_top_k)
-                batches = [batch_of(runs_of(alike)) for alike in kinds.split(packets)]
+                batches = [batch_of(*runs_of(call, alike)) for alike in kinds.split(packets)]
             except Exception as error:  # the other ranks are waiting to hear from this one
                 outcome = error
             agree(call, peers, outcome)
@@ -284,18 +283,16 @@ class GradientCompressor:
             for step, own in zip(steps, partition.split(kinds.merge(means)), strict=True):
                 step.finish(own if self._global_top_k else None)
                 results.update(zip(step.group.names, step.beside_gradients(own), strict=True))
-            sent, received = before.bytes_sent + peers.sent, before.bytes_received + peers.received
+            counts = before.bytes_sent + peers.sent, before.bytes_received + peers.received, spread
             if isinstance(gradient, Mapping):
-                return {key: results[key] for key in named}, _State(
-                    memories, sent, received, spread
-                )
+                return {key: results[key] for key in named}, _State(memories, *counts)
             kept = before.memories if name is None else memories
-            return results.popitem()[1], _State(kept, sent, received, spread)
+            return results.popitem()[1], _State(kept, *counts)
 
         return self._all_or_nothing(work)
 
 
-def _draft(before: _State, gradient: Any, name: str | None) -> dict[str, Memory]:
+def _draft(before: _State, gradient: Any, name: str | None) -> Memories:
     """The memories for a call to change. An array without a name has none, and leaves none."""
     return {} if name is None and not isinstance(gradient, Mapping) else dict(before.memories)
 

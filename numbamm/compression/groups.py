@@ -2,18 +2,17 @@
 
 import fnmatch
 import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays import FLOAT_DTYPES, native
 from ..device.choice import CPU, device_for
-from ..device.host import LONGEST_SEGMENT
+from ..device.host import LONGEST_SEGMENT, describe
 from ..device.protocol import Device
 from ..ops.arguments import operand
-from .batch import Extents, Shape
+from .batch import Extents
 from .partition import Partition
 from .values import is_integer, working_dtype
 
@@ -48,48 +47,51 @@ class Group(NamedTuple):
         )
 
 
-class Rules(NamedTuple):
-    """The settings that decide the groups."""
-
-    enabled: bool
-    whole: tuple[str, ...]
-
-
-class Operands(NamedTuple):
-    partition: Partition  # of the call's tensors into the groups
-    groups: list[Group]
-    arrays: list[list[Any]]  # each group's
-    devices: list[Device]
-
-
 def label(name: str) -> str:
     return f"gradient {name!r}" if name else "the gradient"
 
 
-def read_operands(call: str, gradients: Mapping[str, Any], rules: Rules) -> Operands:
-    names, arrays = tuple(gradients), list(gradients.values())
-    if set(map(type, arrays)) == {np.ndarray} and device_for(call) is CPU:
-        devices = []
-    else:
+def check_names(call: str, names: Iterable[Any]) -> None:
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"{call}: a name must be a str, got {type(name).__name__}")
+
+
+def group_gradients(
+    call: str, gradients: Mapping[str, Any], enabled: bool, whole: tuple[str, ...]
+) -> tuple[Partition, list[Group], list[list[Any]], list[Device]]:
+    """The tensors' partition, and each part's group, arrays and device.
+
+    Small arrays on the host come out contiguous and in native byte order.
+    """
+    names, arrays, devices = tuple(gradients), tuple(gradients.values()), [CPU] * len(gradients)
+    signature: object = describe(arrays) if device_for(call) is CPU else None
+    if signature is None:
         devices = [device_for(call, value) for value in arrays]
-        arrays = [_as_tensor(call, name, value) for name, value in gradients.items()]
-    on_gpu = frozenset(place for place, device in enumerate(devices) if device is not CPU)
-    shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
-    partition, groups = _plan(call, names, tuple(shapes), tuple(dtypes), on_gpu, rules)
-    devices = [each[0] for each in partition.split(devices)] if on_gpu else [CPU] * len(groups)
-    return Operands(partition, groups, partition.split(arrays), devices)
+        arrays = tuple(_as_tensor(call, name, value) for name, value in gradients.items())
+        signature = tuple(
+            (array.shape, array.dtype, device is CPU)
+            for array, device in zip(arrays, devices, strict=True)
+        )
+    if not (plan := _kept_plan(names, signature, enabled, whole)):
+        plan[:] = _plan(call, names, arrays, devices, enabled, whole)
+    partition, groups = plan
+    devices = [each[0] for each in partition.split(devices)]
+    return partition, groups, partition.split(arrays), devices
 
 
 def _as_tensor(call: str, name: str, value: Any) -> Any:
-    if not isinstance(value, list | tuple):
-        return operand(call, label(name), value)
-    if _holds_arrays(value):
+    is_list = isinstance(value, list | tuple)
+    if is_list and _holds_arrays(value):
         raise TypeError(
             f"{call}: {label(name)} is a {type(value).__name__} of arrays; give a dict with a name"
             " for each, or stack them if they are one tensor"
         )
     array = operand(call, label(name), value)
-    return np.asarray(array, np.float64) if array.dtype.kind == "i" else array  # as in [4, -3, 2]
+    if is_list and array.dtype.kind == "i":  # as in [4, -3, 2]
+        return np.asarray(array, np.float64)
+    is_small = isinstance(array, np.ndarray) and array.size <= LONGEST_SEGMENT
+    return np.asarray(array, native(array.dtype), order="C") if is_small else array
 
 
 def _holds_arrays(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -106,25 +108,29 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 @functools.lru_cache(_PLANS_KEPT)
+def _kept_plan(*_key: object) -> list[Any]:
+    """Where the result of `_plan` is kept. It is empty at first."""
+    return []
+
+
 def _plan(
     call: str,
     names: tuple[str, ...],
-    shapes: tuple[Shape, ...],
-    dtypes: tuple[np.dtype[Any], ...],
-    on_gpu: frozenset[int],
-    rules: Rules,
+    arrays: tuple[Any, ...],
+    devices: list[Device],
+    enabled: bool,
+    whole: tuple[str, ...],
 ) -> tuple[Partition, list[Group]]:
+    check_names(call, names)
     keys: list[Any] = []
-    for place, (name, shape, dtype) in enumerate(zip(names, shapes, dtypes, strict=True)):
-        if not (is_integer(dtype) or native(dtype) in FLOAT_DTYPES):
+    for name, array, device in zip(names, arrays, devices, strict=True):
+        if not (is_integer(dtype := native(array.dtype)) or dtype in FLOAT_DTYPES):
             allowed = "float16, bfloat16, float32, float64 or integers"
-            raise TypeError(f"{call}: {label(name)} must be {allowed}, got {dtype}")
-        exempt = is_integer(dtype) or _matches(name, rules.whole)
+            raise TypeError(f"{call}: {label(name)} must be {allowed}, got {array.dtype}")
+        exempt = is_integer(dtype) or _matches(name, whole)
         is_gradient = not (is_integer(dtype) or _matches(name, BATCH_NORM_STATISTICS))
-        is_large = rules.enabled and not exempt and math.prod(shape) > LONGEST_SEGMENT
-        keys.append(
-            (native(dtype), exempt, is_gradient, place if is_large or place in on_gpu else None)
-        )
-    partition = Partition(keys)
+        is_alone = device is not CPU or (enabled and not exempt and array.size > LONGEST_SEGMENT)
+        keys.append((dtype, exempt, is_gradient, name if is_alone else None))
+    partition, shapes = Partition(keys), [array.shape for array in arrays]
     members = zip(partition.split(names), partition.split(shapes), partition.keys, strict=True)
     return partition, [Group(tuple(n), Extents(s), *key[:3]) for n, s, key in members]

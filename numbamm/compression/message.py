@@ -3,10 +3,11 @@
 import functools
 import itertools
 import json
+import math
 import operator
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from .._errors import FormatError
 from .._integers import ceildiv
 from . import wire
 from .batch import Batch, Extents, Shape
-from .packet import CompressedGradient, batch_of, check_packets, packets_in, runs_of
+from .groups import check_names
+from .packet import CompressedGradient, batch_of, packets_in, runs_of
 from .partition import Partition
 from .values import INT8_BLOCK, block_edges
 
@@ -57,26 +59,17 @@ def gradients_to_bytes(packets: Mapping[str, CompressedGradient]) -> bytes:
     call = "gradients_to_bytes"
     if not isinstance(packets, Mapping):
         raise TypeError(f"{call}: packets must be a dict, got {type(packets).__name__}")
-    items = list(packets.values())
-    check_packets(call, items)
-    runs = runs_of(items)
-    sizes = (
-        batch.extents.starts[stop] - batch.extents.starts[first] for batch, first, stop in runs
+    (runs,) = runs_of(call, list(packets.values()))
+    numbers = {batch: n for n, batch in enumerate(dict.fromkeys(run.batch for run in runs))}
+    table, sections = _write_table(
+        tuple(packets),
+        tuple(
+            (wire.dtype_ids(b.encoded), b.indices is None, b.firsts.tobytes(), b.extents.shapes)
+            for b in numbers
+        ),
+        tuple((numbers[batch], first, stop) for batch, first, stop in runs),
     )
-    if sum(map(int, sizes)) > wire.MAX_ELEMENTS:
-        raise ValueError(f"{call}: the packets stand for more than 2^59 elements in all")
-    kinds = [(*wire.dtype_ids(run.batch.encoded), run.batch.indices is None) for run in runs]
-    partition = Partition(kinds)
-    columns = tuple(
-        (
-            (partition.keys.index(kind), *kind[:2]),
-            batch.firsts[first : stop + 1].tobytes(),
-            batch.extents.shapes[first:stop],
-        )
-        for kind, (batch, first, stop) in zip(kinds, runs, strict=True)
-    )
-    table = _write_table(tuple(packets), columns)
-    batches = map(batch_of, partition.split(runs))
+    batches = map(batch_of, sections.split(runs))
     bodies = [part for b in batches for part in wire.body(b.indices, b.encoded, b.extents.size)]
     return wire.sealed([_HEADER.pack(_MAGIC, _VERSION, len(table)), table, *bodies])
 
@@ -117,31 +110,32 @@ def gradients_from_bytes(data: Any, max_size: int | None = None) -> dict[str, Co
         raise FormatError(f"{call}: {error}") from None
 
 
-def check_names(call: str, names: Iterable[Any]) -> None:
-    for kind in set(map(type, names)):
-        if not issubclass(kind, str):
-            raise TypeError(f"{call}: a name must be a str, got {kind.__name__}")
-
-
 @functools.lru_cache(_TABLES_KEPT)
 def _write_table(
-    names: tuple[str, ...], runs: tuple[tuple[tuple[int, ...], bytes, tuple[Shape, ...]], ...]
-) -> bytes:
-    """Each run has its section and dtypes, where its tensors' values start, and their shapes."""
+    names: tuple[str, ...],
+    batches: tuple[tuple[tuple[int, int], bool, bytes, tuple[Shape, ...]], ...],
+    runs: tuple[tuple[int, int, int], ...],
+) -> tuple[bytes, Partition]:
+    """The table, and the runs' partition into sections. A run gives its batch by number.
+
+    A batch is its dtypes, whether it is whole, where its tensors' values start, and their shapes.
+    """
     check_names("gradients_to_bytes", names)
-    columns = (
-        [*section, count, shape]
-        for section, firsts, shapes in runs
-        for count, shape in zip(
-            np.diff(np.frombuffer(firsts, np.int64)).tolist(), shapes, strict=True
-        )
-    )
+    sections, columns = Partition([batches[run[0]][:2] for run in runs]), []
+    for number, first, stop in runs:
+        ids, is_whole, firsts, shapes = batches[number]
+        section = sections.keys.index((ids, is_whole))
+        counts = np.diff(np.frombuffer(firsts, np.int64)[first : stop + 1]).tolist()
+        columns += [(section, *ids, *each) for each in zip(counts, shapes[first:stop], strict=True)]
+    if sum(math.prod(column[-1]) for column in columns) > wire.MAX_ELEMENTS:
+        raise ValueError("gradients_to_bytes: the packets stand for more than 2^59 elements in all")
     rows = []
     for previous, name, rest in zip(("", *names), names, columns, strict=False):
         shared = sum(itertools.takewhile(bool, map(operator.eq, previous[:_LONGEST_SHARED], name)))
         rows.append([shared, name[shared:], *rest])
     text = json.dumps(rows, separators=(",", ":")).encode()
-    return zlib.compress(text).ljust(ceildiv(len(text) - _FREE_TEXT, _TEXT_PER_BYTE), b"\0")
+    least = ceildiv(len(text) - _FREE_TEXT, _TEXT_PER_BYTE)
+    return zlib.compress(text).ljust(least, b"\0"), sections
 
 
 def _read(data: memoryview, max_size: int | None) -> dict[str, CompressedGradient]:

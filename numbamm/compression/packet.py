@@ -128,8 +128,9 @@ def packets_in(
     batch: Batch, cls: type[CompressedGradient] = CompressedGradient
 ) -> list[CompressedGradient]:
     """A packet for each tensor."""
-    packets = [*map(object.__new__, itertools.repeat(cls, len(batch.extents.shapes)))]
-    for place, packet in enumerate(packets):
+    places = batch.extents.places
+    packets = [*itertools.starmap(object.__new__, itertools.repeat((cls,), len(places)))]
+    for place, packet in zip(places, packets, strict=True):
         packet._batch = batch
         packet._place = place
     return packets
@@ -143,15 +144,28 @@ class Run(NamedTuple):
     stop: int
 
 
-def runs_of(packets: Sequence[CompressedGradient]) -> list[Run]:
-    runs: list[tuple[Any, int, int]] = []
-    batch, first, stop = None, 0, 0
-    for packet in packets:
-        if packet._place != stop or packet._batch is not batch:
-            runs.append((batch, first, stop))
-            batch, first, stop = packet._batch, packet._place, packet._place
-        stop += 1
-    return [*map(Run._make, [*runs, (batch, first, stop)][1:])]
+def runs_of(call: str, *senders: Sequence[Any]) -> list[list[Run]]:
+    """Equally long lists of packets as runs, which are cut at the same places in all."""
+    edges = {len(senders[0])}
+    for packets in senders:
+        batch, following, offset = None, 0, 0  # a packet's place in the list, less that in `batch`
+        try:
+            for packet in packets:
+                if packet._place != following or packet._batch is not batch:
+                    edges.add(position := offset + following)
+                    batch, following = packet._batch, packet._place
+                    offset = position - following
+                following += 1
+        except AttributeError:
+            got = type(packet).__name__
+            raise TypeError(
+                f"{call}: each packet must be a CompressedGradient, got {got}"
+            ) from None
+    spans = [*itertools.pairwise(sorted(edges))]
+    return [
+        [Run((p := packets[low])._batch, p._place, p._place + high - low) for low, high in spans]
+        for packets in senders
+    ]
 
 
 def batch_of(runs: Sequence[Run]) -> Batch:
@@ -162,13 +176,6 @@ def batch_of(runs: Sequence[Run]) -> Batch:
             run = run._replace(first=merged.pop().first)
         merged.append(run)
     return Batch.join([batch.part(first, stop) for batch, first, stop in merged])
-
-
-def check_packets(call: str, packets: Iterable[Any]) -> None:
-    for kind in set(map(type, packets)):
-        if not issubclass(kind, CompressedGradient):
-            got = kind.__name__
-            raise TypeError(f"{call}: each packet must be a CompressedGradient, got {got}")
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

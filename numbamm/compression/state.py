@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,17 +55,19 @@ class Memory(NamedTuple):
         return dict(zip(self.group.names, memories, strict=True))
 
 
-def recall(call: str, memories: dict[str, Memory], group: Group, fields: tuple[str, ...]) -> Memory:
-    """A group's memory. Other groups that its tensors were in are split up, within `memories`."""
-    memory = memories.get(group.names[0])
-    if memory is not None and group.is_like(memory.group):
+# A group's memory is under its first name, so a step replaces one entry. The others give that name.
+Memories: TypeAlias = dict[str, Memory | str]
+
+
+def recall(call: str, memories: Memories, group: Group, fields: tuple[str, ...]) -> Memory:
+    """A group's memory. If the group is new, its tensors' memories move to it, in `memories`."""
+    memory = memories.get(first := group.names[0])
+    if isinstance(memory, Memory) and group.is_like(memory.group):
         return memory
     dtype, parts = working_dtype(group.dtype), []
     for name, shape in zip(group.names, group.extents.shapes, strict=True):
-        if name in memories and memories[name].group is not None:
-            memories |= memories[name].split()
         zeros: Any = (np.zeros(shape, dtype) for _ in fields)
-        part = memories.get(name) or Memory(shape, 0, *zeros)
+        part = _own(memories, name) if name in memories else Memory(shape, 0, *zeros)
         subject = f"{call}: {label(name)}"
         if part.shape != shape:
             raise ValueError(f"{subject} has shape {shape}, but it had {part.shape} before")
@@ -77,19 +79,33 @@ def recall(call: str, memories: dict[str, Memory], group: Group, fields: tuple[s
         for field in fields
     }
     steps = np.array([part.steps for part in parts], np.int64)
-    return Memory((group.extents.size,), steps, group=group, **arrays)
+    memory = Memory((group.extents.size,), steps, group=group, **arrays)
+    memories |= dict.fromkeys(group.names, first) | {first: memory}
+    return memory
 
 
-def separate(memories: Mapping[str, Memory]) -> dict[str, Memory]:
+def _own(memories: Memories, name: str) -> Memory:
+    """One tensor's memory. Any group that it is in is split up, in `memories`."""
+    memory = memories[name]
+    if isinstance(memory, Memory) and memory.group is None:
+        return memory
+    if isinstance(memory, str):
+        _own(memories, memory)
+    else:
+        memories |= memory.split()
+    return _own(memories, name)
+
+
+def separate(memories: Memories) -> dict[str, Memory]:
     """A copy on the host of each tensor's own memory."""
     tensors: dict[str, Memory] = {}
     for name, memory in memories.items():
-        if name not in tensors:
+        if isinstance(memory, Memory):
             tensors |= {name: copy.deepcopy(memory)} if memory.group is None else memory.split()
     return tensors
 
 
-def save(memories: Mapping[str, Memory]) -> dict[str, NDArray[Any]]:
+def save(memories: Memories) -> dict[str, NDArray[Any]]:
     state = {"version": np.array([_VERSION], np.int64)}
     for name, memory in separate(memories).items():
         state[f"shape/{name}"] = np.array([len(memory.shape), *memory.shape], np.int64)
@@ -100,7 +116,7 @@ def save(memories: Mapping[str, Memory]) -> dict[str, NDArray[Any]]:
     return state
 
 
-def load(state: Mapping[str, Any], fields: tuple[str, ...]) -> dict[str, Memory]:
+def load(state: Mapping[str, Any], fields: tuple[str, ...]) -> Memories:
     """`fields` are the arrays that this compressor keeps for each tensor."""
     if not isinstance(state, Mapping):
         raise TypeError(f"{_CALL}: state must be a mapping, got {type(state).__name__}")

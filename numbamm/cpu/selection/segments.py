@@ -21,8 +21,10 @@ from ..simd import (
     pointer_at,
     register_dtype,
     tile,
+    where,
 )
 from ..simd.compaction import Compaction
+from .arrays import data_address
 from .feedback import accumulation
 from .keys import bits_dtype, lane_numbers, lanes_of, word_dtype
 from .sparse import first_from
@@ -59,10 +61,10 @@ def select_segments(
 
 
 @tile
-def _magnitudes(floats: Pointer, length: Value, keys: Pointer) -> Value:
+def _magnitudes(floats: Pointer, length: Value, k: Value, keys: Pointer) -> Value:
     """Store the floats' bits without their signs, which order them by magnitude, with NaN first.
 
-    It gives a floor that as many keys reach as a vector has lanes: the least of the lanes' maxima.
+    It gives a floor that k keys reach: the k-th largest of the lanes' maxima, or else 0.
     """
     lanes, unsigned = lanes_of(keys.dtype), int(np.iinfo(floats.dtype).max)
     whole, top = length & -lanes, Var(constant(0, keys.dtype, lanes))
@@ -72,7 +74,9 @@ def _magnitudes(floats: Pointer, length: Value, keys: Pointer) -> Value:
         top.value = maximum(top.value, vector)
     for place in loop(length, start=whole):
         keys[place] = floats[place] & unsigned
-    return (~lane_max(~top.value)).to(np.int64)
+    maxima = top.value
+    reached_by = sum((maxima[[lane] * lanes] >= maxima).to(keys.dtype) for lane in range(lanes))
+    return lane_max(where(k.to(keys.dtype) <= reached_by, maxima, 0)).to(np.int64)
 
 
 @tile
@@ -103,13 +107,11 @@ def _select(dtype: np.dtype[Any], has_residual: bool, has_velocity: bool) -> Tas
     """`select_segments` for the gradients that start within a span. `arrays` is a tuple's id."""
     total, accumulate = register_dtype(dtype), accumulation(has_velocity)
     bits = bits_dtype(total if has_residual else dtype)
-    word, lanes = word_dtype(bits), lanes_of(word_dtype(bits))
+    word = word_dtype(bits)
 
     @tile
-    def data_of(arrays: Value, place: Value) -> Pointer:
-        """C's `PyArray_DATA(PyTuple_GET_ITEM(...))`. Asking Python takes a microsecond for each."""
-        array = pointer_at(arrays + tuple.__basicsize__, np.intp)[place]
-        return pointer_at(pointer_at(array + object.__basicsize__, np.intp)[0], dtype)
+    def gradient_at(address: Value) -> Pointer:
+        return pointer_at(address, dtype)
 
     @tile
     def ranked(gradient: Pointer, new_residual: Pointer) -> Pointer:
@@ -138,17 +140,17 @@ def _select(dtype: np.dtype[Any], has_residual: bool, has_velocity: bool) -> Tas
         last = first_from(starts, segments, (index + 1) * _SPAN)
         for segment in range(first_from(starts, segments, index * _SPAN), last):
             start, stop, first = starts[segment], starts[segment + 1], firsts[segment]
-            gradient, k = data_of(arrays, segment), firsts[segment + 1] - first
+            gradient, k = gradient_at(data_address(arrays, segment)), firsts[segment + 1] - first
             if not k:
                 continue
             if has_residual:
                 accumulate(gradient, *memory, momentum, loss_scale, start, stop)
             floats = ranked(gradient, new_residual + start)
-            floor = _magnitudes(floats, stop - start, keys)
-            count = _candidates(keys, stop - start, floor if k <= lanes else 0, positions)
-            counts[0] = count
-            bar, ties = find_threshold(keys, counts, 1, 0, k, spare)
-            _keep_top(keys, count, bar, end_of_ties(keys, count, bar, ties), positions)
+            floor = _magnitudes(floats, stop - start, k, keys)
+            counts[0] = count = _candidates(keys, stop - start, floor, positions)
+            if count > k:
+                bar, ties = find_threshold(keys, counts, 1, 0, k, spare)
+                _keep_top(keys, count, bar, end_of_ties(keys, count, bar, ties), positions)
             for place in range(k):
                 indices[first + place] = start + positions[place]
                 values[first + place] = floats[positions[place]]
