@@ -54,7 +54,7 @@ def _calculated() -> Iterator[tuple[object, ...]]:
             (ranks - 1) / ranks,
             _packet_bytes(SIZE, SIZE * (1 - (1 - FRACTION) ** ranks)),
         )
-        headers = 92 * ranks  # the agreement, the ranges' bounds, and each piece's lengths
+        headers = 108 * ranks  # the agreement, the ranges' bounds, and each piece's lengths
         gathered = (ranks - 1) * packet
         exact = min(gathered, others * (packet + reduced)) + headers
         cells = 8 * others * SIZE, gathered, exact, 2 * others * packet + headers

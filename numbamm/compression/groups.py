@@ -1,5 +1,6 @@
 """Reading a call's gradients, and grouping them so that small tensors share their passes."""
 
+import collections
 import fnmatch
 import functools
 from collections.abc import Iterable, Mapping
@@ -26,6 +27,7 @@ BATCH_NORM_STATISTICS = (
     "*._mean",
     "*._variance",
 )
+_LISTS = list, tuple, collections.deque, collections.UserList
 _PLANS_KEPT = 16  # a model has the same tensors at every step
 
 
@@ -81,7 +83,7 @@ def group_gradients(
 
 
 def _as_tensor(call: str, name: str, value: Any) -> Any:
-    is_list = isinstance(value, list | tuple)
+    is_list = isinstance(value, _LISTS)
     if is_list and _holds_arrays(value):
         raise TypeError(
             f"{call}: {label(name)} is a {type(value).__name__} of arrays; give a dict with a name"
@@ -94,10 +96,10 @@ def _as_tensor(call: str, name: str, value: Any) -> Any:
     return np.asarray(array, native(array.dtype), order="C") if is_small else array
 
 
-def _holds_arrays(items: list[Any] | tuple[Any, ...]) -> bool:
+def _holds_arrays(items: Iterable[Any]) -> bool:
     return any(
         _holds_arrays(item)
-        if isinstance(item, list | tuple)
+        if isinstance(item, _LISTS)
         else hasattr(item, "shape") and not isinstance(item, np.generic)
         for item in items
     )

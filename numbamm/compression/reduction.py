@@ -18,6 +18,7 @@ from .values import Encoded, is_integer, offsets
 
 SAME_INDICES = 100  # a spread: the mean's nonzero elements, as a percentage of one rank's
 _PIECE = struct.Struct("<BBQQ")
+_MOST_SHARE, _BALANCING_ROUNDS = 1.25, 8  # a range's share of the indices, over the mean share
 _CUTS = 32  # of the range of magnitudes, in each round of the search for a threshold
 
 
@@ -58,9 +59,32 @@ def sparse_mean(
         )
         nonzero = np.count_nonzero(mean.view(f"i{mean.itemsize}")) if peers.size > 2 else count
     else:
-        bounds = [0, *starts[1:], size]
+        bounds = _balanced(peers, indices, np.array([0, *starts[1:], size]))
         mean, nonzero = _by_ranges(peers, batch, bounds, count if global_top_k else None)
     return mean, max(SAME_INDICES, 100 * int(nonzero) // count)
+
+
+def _balanced(
+    peers: Collectives, indices: NDArray[np.int64], bounds: NDArray[np.int64]
+) -> list[int]:
+    """Bounds that share all ranks' indices about equally, from a first guess.
+
+    The mean of the ranks' quantiles is right if they choose alike. If each favours a region of its
+    own, two ranges would get nearly everything, so the bounds move by interpolating the counts.
+    """
+    places, counts = np.empty((2, 0), np.int64)
+    for _ in range(_BALANCING_ROUNDS):
+        peers.add(before := indices.searchsorted(bounds))
+        share = before[-1] / peers.size
+        if np.diff(before).max() <= _MOST_SHARE * share + peers.size:
+            break
+        places, counts = np.sort(np.append(places, bounds)), np.sort(np.append(counts, before))
+        wanted = np.arange(1, peers.size) * share
+        high = counts.searchsorted(wanted)
+        # Not `np.interp`, which some processors fuse: all ranks must get the same bounds.
+        part = (wanted - counts[high - 1]) / (counts[high] - counts[high - 1])
+        bounds[1:-1] = places[high - 1] + part * (places[high] - places[high - 1])
+    return [*map(int, bounds)]
 
 
 def _by_ranges(

@@ -1,6 +1,7 @@
 """Gradient compression as a communication hook of `DistributedDataParallel`."""
 
 import gc
+import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -41,8 +42,7 @@ def compress_gradients(
     config : GradientCompressionConfig
     scaler : torch.amp.GradScaler, optional
         What scales this model's loss. The default is the one in use in the process, if there is
-        one; if several differ in scale, or it is made after the first
-        backward pass, it must be given.
+        one. If the process scales other losses differently, it must be given.
     **compressor_options
         As for `GradientCompressor`.
 
@@ -158,27 +158,33 @@ class HookState:
 class _LossScale:
     """DDP tells a hook nothing of loss scaling, so unless it is given, the scaler is looked for.
 
-    That is done in the first backward pass, and again whenever one that was found is gone. A scaler
-    is in use once it has scaled a loss.
+    The search is slow, so it is repeated only when a scaler has gone, or when one may have been
+    made: each holds a reference to its class. A scaler is in use once it has scaled a loss.
     """
 
     def __init__(self, scaler: GradScaler | None) -> None:
-        self._given = scaler
-        self._found: list[weakref.ref[GradScaler]] | None = None
+        self._given, self._references = scaler, [0]
+        self._found: list[weakref.ref[GradScaler]] = []
 
     def __call__(self) -> float:
         if self._given is not None:
             return float(self._given.get_scale())
-        scalers = [found() for found in self._found or ()]
-        if self._found is None or None in scalers:
+        scalers = [found() for found in self._found]
+        if None in scalers or self._references != _references_to(GradScaler):
+            del scalers
             gc.collect()
             scalers = [each for each in gc.get_objects() if issubclass(type(each), GradScaler)]
-            self._found = [*map(weakref.ref, scalers)]
+            self._found, self._references = [*map(weakref.ref, scalers)], _references_to(GradScaler)
         in_use: list[Any] = [each for each in scalers if getattr(each, "_scale", None) is not None]
         scales = {float(scaler.get_scale()) for scaler in in_use} or {1.0}
         if len(scales) > 1:
             raise ValueError(f"{_CALL}: GradScalers with scales {scales} are in use; give scaler=")
         return scales.pop()
+
+
+def _references_to(cls: type) -> list[int]:
+    """How many there are to a class, and to each class below it."""
+    return [sys.getrefcount(cls), *(n for sub in cls.__subclasses__() for n in _references_to(sub))]
 
 
 class _TorchCollectives(Collectives):

@@ -1,6 +1,9 @@
+import collections
 import dataclasses
+import functools
 import itertools
 import math
+import mmap
 import pickle
 import subprocess
 import sys
@@ -14,6 +17,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numbamm as nmm
+from numbamm.compression.spares import Spares
 
 from ..selection.fences import fenced, needs_mprotect
 
@@ -157,6 +161,33 @@ def test_a_step_covers_a_gradient_once(size, threads, set_threads, rng):
     assert_every_element_is_sent_or_owed(rng.standard_normal(size, np.float32))
 
 
+def test_recycled_residuals_survive_a_failed_step(rng):
+    """It is so large that the new residual is written past the caches."""
+    gradient = np.resize(rng.standard_normal(99_991, np.float32), (1 << 23) + 77)
+    ours, spoiled = compressor(0.001, momentum=0.5), np.append(gradient[1:], np.float32("nan"))
+    residual, velocity = np.zeros((2, gradient.size), np.float32)
+    for _ in range(3):
+        sent = ours.compress(gradient, "w").indices
+        with pytest.raises(nmm.NonFiniteGradientError):
+            ours.compress(spoiled, "w")
+        velocity = velocity / 2 + gradient
+        residual += velocity
+        residual[sent] = velocity[sent] = 0
+    state = ours.state_dict()
+    assert np.array_equal(state["residual/w"], residual)
+    assert np.array_equal(state["velocity/w"], velocity)
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_FREE"), reason="nothing is recycled")
+def test_a_spare_is_reused_only_when_no_view_is_left():
+    empty = functools.partial(Spares().empty, (1 << 20,), np.dtype(np.float32))
+    view = empty()[:5]
+    address, other = view.ctypes.data, empty()
+    assert other.ctypes.data != address
+    del view
+    assert empty().ctypes.data == address
+
+
 @needs_mprotect
 def test_nothing_beyond_a_gradient_is_read(rng):
     room = fenced(np.float32)
@@ -234,6 +265,7 @@ def test_nan_is_refused_in_every_dtype(dtype, enabled):
         ([np.ones(2), np.ones(2)], "new", TypeError, "list of arrays"),
         ({"new": [[np.ones(2)], [np.ones(2)]]}, None, TypeError, "list of arrays"),
         ((np.ones(2), np.ones(3)), "new", TypeError, "tuple of arrays"),
+        (collections.deque([np.ones(2)] * 2), "new", TypeError, "deque of arrays"),
         (None, "w", TypeError, "object"),
         (np.ones(4, np.float32), 3, TypeError, "name must be a str"),
         ({3: np.ones(4)}, None, TypeError, "name must be a str"),

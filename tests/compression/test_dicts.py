@@ -68,6 +68,17 @@ def test_any_dicts_are_as_their_tensors_one_by_one(seed, value_dtype):
     assert frozen(together.state_dict()) == frozen(alone.state_dict())
 
 
+def test_a_dict_may_change_its_layout_under_the_same_names(rng):
+    ours, values = compressor(0.25, error_feedback=False), rng.standard_normal((4, 6), np.float32)
+    for array in values, values.astype(">f4"), np.asfortranarray(values), values.astype("f2"):
+        for packet in ours.compress({"a": values, "b": array}).values():
+            assert_array_equal(packet.indices, np.sort(np.argsort(-abs(values), None)[:6]))
+    assert ours.compress({"a": values, "b": values.view("i4")})["b"].values.size == 24
+    for shape in (6, 4), (4, 6, 1), (24,):
+        with pytest.raises(ValueError, match="but it had"):
+            ours.compress({"a": values, "b": values.reshape(shape)})
+
+
 def test_statistics_and_integers_are_sent_whole(rng):
     whole = {
         "layer1.0.bn1.running_mean": rng.standard_normal(64, np.float32),

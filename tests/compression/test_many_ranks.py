@@ -90,6 +90,15 @@ def test_what_a_rank_receives_does_not_grow_with_the_ranks():
             assert packet < most < 2.5 * packet
 
 
+@pytest.mark.parametrize("stripe", [400_000 // 16, 4_000])
+def test_ranks_that_each_favour_a_region_share_the_work(stripe):
+    def own_region(rank):
+        return gaussian(rank) * (np.arange(400_000) // stripe == rank)
+
+    packet = len(compressor(0.01).compress(gaussian(0), "w").to_bytes())
+    assert received(16, own_region, lambda: compressor(0.01, global_top_k=True)) < 2.5 * packet
+
+
 def test_packets_are_gathered_where_that_moves_less():
     packet = len(compressor(0.01, value_dtype="int8").compress(gaussian(0), "w").to_bytes())
     most = received(4, gaussian, lambda: compressor(0.01, value_dtype="int8"), steps=2)

@@ -4,13 +4,21 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import numbamm as nmm
+from numbamm.cpu.dense.narrow import choose_narrow
 from tests.dialects.makers import layer_of
 from tests.oracle import FLOAT_DTYPES, GGUF_FORMATS, nmse, random_array
 
 from .test_matmul import assert_product
+
+
+def as_multiplied(weights, dtype):
+    """A bfloat16 g meets bfloat16 weights, where the vector units multiply those."""
+    pairs = choose_narrow(*[np.dtype(dtype)] * 3)
+    return weights.astype(bfloat16) if pairs and not pairs.on_matrix_unit else weights
 
 
 @pytest.mark.slow
@@ -39,18 +47,21 @@ def test_random_shapes_and_slices(rng, set_threads, dtype):
         set_threads(1)
         alone = nmm.matmul(g, q[first:], scale=2**-10)
         assert alone.dtype == dtype
-        assert_product(alone, g, weights[first:], 2**-10)
+        assert_product(alone, g, as_multiplied(weights[first:], dtype), 2**-10)
         set_threads(3)
         out = np.full(alone.shape[::-1], np.nan, dtype).T
         assert nmm.matmul(g, q[first:], out, scale=2**-10) is out
         assert_array_equal(out, alone)
 
 
-def test_rows_outside_a_slice_have_no_effect(rng):
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize("first", [3, 4])
+@pytest.mark.parametrize("stop", [16, 19, 20])
+def test_rows_outside_a_slice_have_no_effect(dtype, first, stop, rng):
     blocks = random_array("q4_0", 30, 64, rng)[0].to_blocks()
-    blocks[:3] = blocks[20:] = 255  # NaN
-    q = nmm.QuantizedArray.from_blocks(blocks, "q4_0")[3:20]
-    assert_product(np.ones(17, np.float32) @ q, np.ones(17), nmm.dequantize(q))
+    blocks[:first] = blocks[stop:] = 255  # NaN
+    q, g = nmm.QuantizedArray.from_blocks(blocks, "q4_0")[first:stop], np.ones(stop - first, dtype)
+    assert_product(g @ q, g, as_multiplied(nmm.dequantize(q), dtype))
 
 
 @pytest.mark.parametrize(("rows", "outputs", "columns"), [(0, 4, 32), (2, 0, 32), (2, 4, 0)])

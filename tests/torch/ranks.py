@@ -86,6 +86,22 @@ def loss_scaling_changes_nothing_but_the_skipped_step(given):
     assert_close(state.state_dict(), plain_state.state_dict(), rtol=0, atol=0)
 
 
+def a_scaler_made_after_the_first_step_is_found():
+    class Subclass(torch.amp.GradScaler):
+        pass
+
+    for kind in torch.amp.GradScaler, Subclass:
+        (model, state), (plain, expected) = hooked(), hooked(scaler=kind("cpu", enabled=False))
+        loss(model, 0).backward()
+        scaler = kind("cpu", init_scale=64.0)
+        scaler.scale(loss(model, 1)).backward()
+        del scaler
+        loss(model, 2).backward()
+        for step in range(3):
+            loss(plain, step).backward()
+        assert_close(state.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def scalers_that_differ_must_be_told_apart():
     scalers = [torch.amp.GradScaler("cpu", init_scale=scale) for scale in (2.0, 4.0)]
     scalers[0].scale(torch.ones(1))
@@ -131,6 +147,7 @@ def main(rank, size, store):
     an_unused_parameter_keeps_its_residual()
     for given in False, True:
         loss_scaling_changes_nothing_but_the_skipped_step(given)
+    a_scaler_made_after_the_first_step_is_found()
     scalers_that_differ_must_be_told_apart()
     dist.destroy_process_group()
     print("passed")

@@ -3,19 +3,21 @@
 import functools
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from ..._integers import ceildiv
 from ...formats.layout import Layout
 from ...formats.panels import PANEL_ROWS, panel_block_bytes
 from ..copies import plan_permutation
 from ..plan import Plan, Workspace, arguments
-from ..simd import Pointer, Value, cases, loop, minimum, register_dtype, stack, transpose
+from ..simd import Pointer, Value, cases, loop, minimum, stack, transpose, when, where
 from ..strips import LANES, STRIPS, Strip
-from .arithmetic import Arithmetic, DType, Reader
+from .arithmetic import Arithmetic, DType, Reader, rounded
 from .blocking import Path, Shape, choose_blocks
 from .driver import product_job
 from .finish import Writer, finish
 from .matmul import Routines, View, make_loops
+from .narrow import choose_narrow
 from .packed import multiply_packed
 from .packing import pack_lines
 from .routine import routine
@@ -38,16 +40,18 @@ def plan_backward(
     """A plan of (panels, order, g, out) for `out = scale * (g @ q)`. `order` is `Storage.order`.
 
     g and `out` are contiguous floats of one dtype, and q starts at row `skipped` of its panels.
+    Where the processor multiplies pairs of bfloat16, such a g meets weights rounded to bfloat16.
     """
     (depth, columns), size = shape, dtype.itemsize
-    arithmetic = Arithmetic(register_dtype(dtype), register_dtype(dtype))
-    for_g = Reader(arithmetic, dtype, None)
+    wide, pairs = Arithmetic.choose(dtype, dtype, dtype), choose_narrow(dtype, dtype, dtype)
+    arithmetic = pairs if pairs and not pairs.on_matrix_unit else wide
+    for_g = Reader.choose(arithmetic, dtype, dtype, is_b=False)
     routines = Routines(
         arithmetic,
         pack_lines(for_g, False, arithmetic.sum),
         _decode_panels(layout, arithmetic),
         multiply_packed(arithmetic),
-        finish(Writer(arithmetic, dtype, dtype)),
+        finish(Writer(wide, dtype, dtype)),
         for_g.is_plain(),
     )
     product = Shape(1, rows, columns, depth)
@@ -86,7 +90,7 @@ def _decode_panels(
     """From quantized panels, whose lanes are rows, to panels of B, whose lanes are columns.
 
     The block starts at column `left` and row `skipped` of `source`. Rows outside it are decoded
-    too, into the spare word after each panel of B.
+    too, into the spare word after each panel of B. A word of bfloat16 holds two rows.
     """
     lanes, block_bytes = arithmetic.lanes, panel_block_bytes(layout)
     piece = min(TILE_VECTORS * lanes, 32)  # columns at a time: it divides `left`, and every block
@@ -102,6 +106,30 @@ def _decode_panels(
                     for place, vector in enumerate(weights, column):
                         (by_column + index * LANES + place * PANEL_ROWS).store(vector)
 
+    def store(panel: Pointer, vectors: list[Value], first: Value) -> None:
+        """Neighbouring rows of B, from row `first`, which may be negative."""
+
+        def place(word: Value) -> Pointer:
+            spare = arithmetic.words(rows).view(np.uint64)
+            return panel + minimum(word.view(np.uint64), spare) * lanes
+
+        if arithmetic.word_depth == 1:
+            for n, vector in enumerate(vectors):
+                place(first + n).store(vector)
+            return
+        halves = [
+            where(first + n < rows, rounded(vector, np.dtype(bfloat16)).view(np.uint32), 0)
+            for n, vector in enumerate(vectors)
+        ]
+        words = [place((first + n) >> 1).cast(np.uint32) for n in range(0, lanes + 1, 2)]
+        with when(first & 1 == 0):
+            for word, low, high in zip(words, halves[::2], halves[1::2], strict=False):
+                word.store(low >> 16 | high)
+        with when(first & 1 == 1):  # the first word was begun by the row before these
+            lows = words[0].load(lanes) & 0xFFFF, *(half >> 16 for half in halves[1::2])
+            for word, low, high in zip(words, lows, (*halves[::2], 0), strict=True):
+                word.store(low | high)
+
     for top in loop(skipped + rows, step=PANEL_ROWS):
         for done in loop(columns, step=piece):
             block = source + top * row_bytes + (left + done) // layout.block_size * block_bytes
@@ -115,6 +143,4 @@ def _decode_panels(
                 for row in loop(PANEL_ROWS, step=lanes):
                     corner = by_column + column * PANEL_ROWS + row
                     square = [(corner + n * PANEL_ROWS).load(lanes) for n in range(lanes)]
-                    for n, vector in enumerate(transpose(square)):
-                        word = (top - skipped + row + n).view(np.uint64)
-                        (panel + minimum(word, rows.view(np.uint64)) * lanes).store(vector)
+                    store(panel, transpose(square), top - skipped + row)
