@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from ..device.host import weighted_mean
 from ..ops.arguments import as_real_array
 from .batch import Batch
-from .packet import CompressedGradient, Run, batch_of, runs_of
+from .packet import CompressedGradient
 from .partition import Partition
+from .runs import Run, batch_of, one_by_one, runs_of
 from .values import is_integer
 
 _CALL = "average_gradients"
@@ -58,9 +59,10 @@ def average_gradients(packets: Iterable[Any], weights: ArrayLike | None = None) 
         raise ValueError(f"{_CALL}: there must be at least one packet")
     shares = _scaled_weights(weights, len(packets))
     if not all(isinstance(packet, Mapping) for packet in packets):
-        return next(_average([[packet] for packet in packets], shares))
+        return next(_average([runs_of(_CALL, [packet]) for packet in packets], shares))
     names = list(packets[0])
-    return dict(zip(names, _average([_in_order(p, names) for p in packets], shares), strict=True))
+    means = _average([runs_of(_CALL, _in_order(named, names)) for named in packets], shares)
+    return dict(zip(names, means, strict=True))
 
 
 def mean_of(batches: Sequence[Batch], weights: NDArray[np.float64] | None = None) -> NDArray[Any]:
@@ -80,9 +82,9 @@ def mean_of(batches: Sequence[Batch], weights: NDArray[np.float64] | None = None
     return mean
 
 
-def _in_order(named: Mapping[str, Any], names: list[str]) -> list[Any]:
+def _in_order(named: Mapping[str, Any], names: list[str]) -> Iterable[Any]:
     if list(named) == names:
-        return list(named.values())
+        return named
     if odd := named.keys() ^ set(names):
         raise ValueError(f"{_CALL}: the dicts must have the same names; not all have {odd}")
     return [named[name] for name in names]
@@ -101,9 +103,10 @@ def _scaled_weights(weights: ArrayLike | None, count: int) -> NDArray[np.float64
         return np.ldexp(scaled, -math.ceil(math.log2(scaled.sum())))
 
 
-def _average(senders: list[list[Any]], weights: NDArray[np.float64]) -> Iterator[NDArray[Any]]:
+def _average(runs: list[list[Run]], weights: NDArray[np.float64]) -> Iterator[NDArray[Any]]:
     """Each tensor's mean. Tensors that share a batch, for every sender, are averaged together."""
-    runs = runs_of(_CALL, *senders)
+    if len({tuple(run.stop - run.first for run in each) for each in runs}) > 1:
+        runs = [*map(one_by_one, runs)]
     owners = [*zip(*([run.batch for run in each] for each in runs), strict=True)]
     partition = Partition(owners)
     groups = zip(partition.keys, *map(partition.split, runs), strict=True)

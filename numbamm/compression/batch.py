@@ -35,11 +35,6 @@ class Extents:
         return tensors
 
     @functools.cached_property
-    def places(self) -> list[int]:
-        """The tensors' numbers. A list is quicker to go through than a range, which makes them."""
-        return [*range(len(self.shapes))]
-
-    @functools.cached_property
     def _runs(self) -> list[tuple[slice, int, Shape]]:
         """Where each run of neighbours with one shape lies, and how many it has."""
         runs, start = [], 0

@@ -16,9 +16,10 @@ from .agreement import agree
 from .collectives import Collectives, MpiCollectives
 from .config import GradientCompressionConfig, patterns
 from .groups import BATCH_NORM_STATISTICS, Group, check_names, group_gradients
-from .packet import CompressedGradient, batch_of, packets_in, runs_of
+from .packet import CompressedGradient, packet_at
 from .partition import Partition
 from .reduction import SAME_INDICES, dense_mean, sparse_mean
+from .runs import batch_of, one_by_one, packet_dict, runs_over
 from .spares import Spares
 from .state import Memories
 from .step import Settings, Step
@@ -155,10 +156,10 @@ class GradientCompressor:
             partition, steps = self._steps(call, named, memories, loss_scale)
             for step in steps:
                 step.finish()
-            packets = partition.merge(packets_in(step.batch) for step in steps)
+            batches, after = [step.batch for step in steps], before._replace(memories=memories)
             if isinstance(gradient, Mapping):
-                return dict(zip(named, packets, strict=True)), before._replace(memories=memories)
-            return packets[0], before if name is None else before._replace(memories=memories)
+                return packet_dict(named, runs_over(partition, batches)), after
+            return packet_at(batches[0], 0), before if name is None else after
 
         return self._all_or_nothing(work)
 
@@ -265,10 +266,10 @@ class GradientCompressor:
                 named = self._named(call, gradient, name)
                 ordered = {key: named[key] for key in sorted(named, key=str)}
                 partition, steps = self._steps(call, ordered, memories, loss_scale)
-                packets = partition.merge(packets_in(step.batch) for step in steps)
+                tensors = one_by_one(runs_over(partition, [step.batch for step in steps]))
                 groups = tuple(step.group for step in steps)
                 outcome, kinds = _layout(groups, self._config.enabled, self._global_top_k)
-                batches = [batch_of(*runs_of(call, alike)) for alike in kinds.split(packets)]
+                batches = [*map(batch_of, kinds.split(tensors))]
             except Exception as error:  # the other ranks are waiting to hear from this one
                 outcome = error
             agree(call, peers, outcome)

@@ -18,8 +18,9 @@ from .._integers import ceildiv
 from . import wire
 from .batch import Batch, Extents, Shape
 from .groups import check_names
-from .packet import CompressedGradient, batch_of, packets_in, runs_of
+from .packet import CompressedGradient
 from .partition import Partition
+from .runs import batch_of, packet_dict, runs_of, runs_over
 from .values import INT8_BLOCK, block_edges
 
 _MAGIC, _VERSION = b"NMGD", 1
@@ -59,7 +60,7 @@ def gradients_to_bytes(packets: Mapping[str, CompressedGradient]) -> bytes:
     call = "gradients_to_bytes"
     if not isinstance(packets, Mapping):
         raise TypeError(f"{call}: packets must be a dict, got {type(packets).__name__}")
-    (runs,) = runs_of(call, list(packets.values()))
+    runs = runs_of(call, packets)
     numbers = {batch: n for n, batch in enumerate(dict.fromkeys(run.batch for run in runs))}
     table, sections = _write_table(
         tuple(packets),
@@ -150,7 +151,7 @@ def _read(data: memoryview, max_size: int | None) -> dict[str, CompressedGradien
     largest = max((int(section.extents.sizes.max()) for section in sections), default=0)
     wire.check_size(size, largest, length, max_size)
     batches = [_read_section(data[start : (start := start + s.length)], s) for s in sections]
-    return dict(zip(names, partition.merge(map(packets_in, batches)), strict=True))
+    return packet_dict(names, runs_over(partition, batches))
 
 
 def _read_section(data: memoryview, section: _Section) -> Batch:
@@ -163,7 +164,7 @@ def _read_section(data: memoryview, section: _Section) -> Batch:
 
 
 @functools.lru_cache(_TABLES_KEPT)
-def _read_table(table: bytes) -> tuple[list[str], Partition, list[_Section]]:
+def _read_table(table: bytes) -> tuple[dict[str, None], Partition, list[_Section]]:
     try:
         text = zlib.decompressobj().decompress(table, _FREE_TEXT + _TEXT_PER_BYTE * len(table))
         rows = json.loads(text)
@@ -171,10 +172,11 @@ def _read_table(table: bytes) -> tuple[list[str], Partition, list[_Section]]:
         rows = None
     if not isinstance(rows, list) or not all(map(_is_row, rows)):
         raise FormatError("its table is damaged")
-    names, name = [], ""
+    names: dict[str, None] = {}
+    name = ""
     for shared, rest, *_ in rows:
-        names.append(name := name[:shared] + rest)
-    if len(set(names)) < len(names):
+        names[name := name[:shared] + rest] = None
+    if len(names) < len(rows):
         raise FormatError("its table repeats a name")
     partition = Partition([tuple(row[2:5]) for row in rows])
     return names, partition, [_section(group) for group in partition.split(rows)]

@@ -1,9 +1,8 @@
 """One tensor's compressed gradient."""
 
-import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -109,7 +108,7 @@ class CompressedGradient:
         call = "CompressedGradient.from_bytes"
         max_size, view = wire.checked_max_size(call, max_size), wire.as_bytes(call, data)
         try:
-            return packets_in(wire.read(view, max_size), cls)[0]
+            return packet_at(wire.read(view, max_size), 0, cls)
         except FormatError as error:
             raise FormatError(f"{call}: {error}") from None
 
@@ -124,58 +123,12 @@ class CompressedGradient:
         return self._batch.part(self._place, self._place + 1)
 
 
-def packets_in(
-    batch: Batch, cls: type[CompressedGradient] = CompressedGradient
-) -> list[CompressedGradient]:
-    """A packet for each tensor."""
-    places = batch.extents.places
-    packets = [*itertools.starmap(object.__new__, itertools.repeat((cls,), len(places)))]
-    for place, packet in zip(places, packets, strict=True):
-        packet._batch = batch
-        packet._place = place
-    return packets
-
-
-class Run(NamedTuple):
-    """Neighbouring tensors of a batch."""
-
-    batch: Batch
-    first: int
-    stop: int
-
-
-def runs_of(call: str, *senders: Sequence[Any]) -> list[list[Run]]:
-    """Equally long lists of packets as runs, which are cut at the same places in all."""
-    edges = {len(senders[0])}
-    for packets in senders:
-        batch, following, offset = None, 0, 0  # a packet's place in the list, less that in `batch`
-        try:
-            for packet in packets:
-                if packet._place != following or packet._batch is not batch:
-                    edges.add(position := offset + following)
-                    batch, following = packet._batch, packet._place
-                    offset = position - following
-                following += 1
-        except AttributeError:
-            got = type(packet).__name__
-            raise TypeError(
-                f"{call}: each packet must be a CompressedGradient, got {got}"
-            ) from None
-    spans = [*itertools.pairwise(sorted(edges))]
-    return [
-        [Run((p := packets[low])._batch, p._place, p._place + high - low) for low, high in spans]
-        for packets in senders
-    ]
-
-
-def batch_of(runs: Sequence[Run]) -> Batch:
-    """Runs of one decoded dtype, end to end."""
-    merged = [runs[0]]
-    for run in runs[1:]:
-        if (run.batch, run.first) == (merged[-1].batch, merged[-1].stop):
-            run = run._replace(first=merged.pop().first)
-        merged.append(run)
-    return Batch.join([batch.part(first, stop) for batch, first, stop in merged])
+def packet_at(
+    batch: Batch, place: int, cls: type[CompressedGradient] = CompressedGradient
+) -> CompressedGradient:
+    packet = object.__new__(cls)
+    packet._batch, packet._place = batch, place
+    return packet
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -1,6 +1,8 @@
 """Models' dicts: grouped tensors, tensors that are sent whole, and the message."""
 
+import copy
 import json
+import pickle
 import struct
 import tracemalloc
 import zlib
@@ -77,6 +79,30 @@ def test_a_dict_may_change_its_layout_under_the_same_names(rng):
     for shape in (6, 4), (4, 6, 1), (24,):
         with pytest.raises(ValueError, match="but it had"):
             ours.compress({"a": values, "b": values.reshape(shape)})
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        *("d = {**d}", "d = dict(d)", "d = d.copy()", "d = {} | d", "d = d | {}", "d.clear()"),
+        *("d = copy.copy(d)", "d = pickle.loads(pickle.dumps(d))", "d = type(d)(d.items())"),
+        *("d |= {'a': one}", "d.update(c=one)", "d['a'] = one", "del d['a']", "d.popitem()"),
+        *("d = {'x': d.pop('a')}", "d = {'x': d.get('b')}", "d = {'x': d.setdefault('b')}"),
+        *("d.setdefault('c', one)", "d = dict(zip('xy', d.values()))", "d = (lambda **k: k)(**d)"),
+        *("assert d != fresh()", "assert not dict.fromkeys(d) == d", "assert 'shape' in repr(d)"),
+    ],
+)
+def test_packets_behave_as_a_plain_dict(statement):
+    def fresh():
+        return compressor(0.5).compress({"a": [1.0, 2.0], "b": [4.0, 3.0, 5.0]})
+
+    messages, one = [], nmm.CompressedGradient([0], [7.0], (1,))
+    for packets in fresh(), dict(fresh().items()):
+        scope = {"d": packets, "one": one, "fresh": fresh, "copy": copy, "pickle": pickle}
+        exec(statement, scope)
+        assert isinstance(scope["d"], dict)
+        messages.append(nmm.gradients_to_bytes(scope["d"]))
+    assert messages[0] == messages[1]
 
 
 def test_statistics_and_integers_are_sent_whole(rng):
