@@ -1,6 +1,7 @@
 """A step of PEFT's LoRA on SmolLM2-135M: over numbamm's nf4, bitsandbytes' and dense layers."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 
@@ -18,11 +19,14 @@ LENGTHS = 64, 256
 
 
 def bases(dtype: torch.dtype) -> dict[str, torch.nn.Module]:
-    dense = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    """All use eager attention, which trains faster than torch's fused one at these lengths."""
+    load = functools.partial(
+        AutoModelForCausalLM.from_pretrained, MODEL, dtype=dtype, attn_implementation="eager"
+    )
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, quantization_config=config)
+    dense, theirs = load(), load(quantization_config=config)
     ours = (quantize_(copy.deepcopy(dense), "nf4", untie=untie) for untie in (False, True))
     return dict(zip(NAMES, [*ours, theirs, dense], strict=True))
 

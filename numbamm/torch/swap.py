@@ -15,6 +15,8 @@ from .tensors import to_array
 
 _CALL = "numbamm.torch.quantize_"
 _ADAPTERS = "*.lora_*", "*.modules_to_save.*"  # PEFT's, which must go on training
+# Of transformers' models. PEFT trains a copy of these, and a quantized one would never change.
+_TASK_HEADS = "score", "classifier", "classifier.*", "qa_outputs"
 
 
 def quantize_(
@@ -29,7 +31,8 @@ def quantize_(
 
     Biases and hooks are kept. If a layer can't be quantized, none is swapped. These stay dense:
     layers whose weight is tied to one that is not swapped, such as an embedding; layers with a
-    `forward` or a parametrization of their own; and PEFT's adapters.
+    `forward` or a parametrization of their own; PEFT's adapters; and the classification and
+    question-answering heads of transformers' models, which PEFT trains.
 
     Parameters
     ----------
@@ -58,9 +61,9 @@ def quantize_(
     if _is_linear(model):
         raise ValueError(f"{_CALL}: a lone layer can't be swapped; put it in a Sequential")
     find_layout(_CALL, format)
-    layers = _chosen_layers(
-        model, (*patterns(_CALL, "skip", skip), *_ADAPTERS), flag(_CALL, "untie", untie)
-    )
+    heads = _TASK_HEADS if hasattr(model, "base_model_prefix") else ()
+    skipped = *patterns(_CALL, "skip", skip), *_ADAPTERS, *heads
+    layers = _chosen_layers(model, skipped, flag(_CALL, "untie", untie))
     weights: dict[tuple[torch.Tensor, bool], QuantizedArray] = {}
     swapped: dict[torch.nn.Module, Linear] = {}
     for name, layer in layers.items():

@@ -36,6 +36,19 @@ class Weight(torch.Tensor):
     def data(self, _value: Any) -> NoReturn:
         refuse_to_write()
 
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Weight":
+        if requires_grad:
+            refuse_to_write()
+        return self
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.dense().clone().numpy(force=force)
 
@@ -68,5 +81,6 @@ class Weight(torch.Tensor):
 def refuse_to_write() -> NoReturn:
     raise RuntimeError(
         "the weight of a numbamm.torch.Linear is quantized, and can't be changed. Change the dense"
-        " model before quantize_: to merge a LoRA adapter, load it onto the dense model."
+        " model before quantize_: to merge a LoRA adapter, load it onto the dense model. To"
+        " train this layer, give its name in quantize_'s skip=."
     )

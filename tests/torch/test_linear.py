@@ -92,6 +92,8 @@ def test_the_weight_reads_as_a_tensor(q):
         "layer.weight.detach().T.zero_()",
         "torch.add(torch.ones(24, 64), 1, out=layer.weight)",
         "layer.reset_parameters()",
+        "layer.weight.requires_grad = True",
+        "layer.weight.requires_grad_()",
     ],
 )
 def test_a_write_to_the_weight_is_never_lost(statement, q):

@@ -61,3 +61,14 @@ def test_lora_trains_over_it(adapt_first):
     assert_close(*gradients)
     with pytest.raises(RuntimeError, match="load it onto the dense model"):
         ours.merge_and_unload()
+
+
+def test_the_head_that_peft_trains_stays_dense():
+    import peft
+    import transformers
+
+    model = quantize_(transformers.GPT2ForSequenceClassification(tiny("gpt2").config), "q4_0")
+    config = peft.LoraConfig("SEQ_CLS", r=2, target_modules=["c_attn"])
+    model = peft.get_peft_model(model, config)
+    model(TOKENS[:1], labels=torch.tensor([1])).loss.backward()
+    assert model.score.modules_to_save.default.weight.grad.any()
