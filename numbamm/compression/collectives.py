@@ -2,14 +2,11 @@
 
 import abc
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-from .._integers import ceildiv
-from .values import offsets
 
 Bytes: TypeAlias = NDArray[np.uint8]
 ROUND_BYTES = 1 << 30  # in one call of a library: many count bytes and offsets in 32 bits
@@ -41,11 +38,9 @@ class Collectives(abc.ABC):
         """Each rank's message."""
         data, lengths = np.frombuffer(message, np.uint8), self.gather_numbers([len(message)])[:, 0]
         self._count(data.size, lengths)
-        rounds = [
-            _split(self._gather_round(data[part], counts), counts)
-            for part, counts in self._rounds(lengths, lengths.max())
-        ]
-        return _join(rounds)
+        return self._in_rounds(
+            lambda part, counts: self._gather_round(data[part], counts), lengths, lengths.max()
+        )
 
     def exchange(self, messages: Sequence[bytes]) -> list[Bytes]:
         """Send message i to rank i, and give what each rank sent to this one."""
@@ -56,17 +51,21 @@ class Collectives(abc.ABC):
         headers = self._exchange_round(list(headers), header_lengths)
         lengths, longest = headers.view(np.int64).reshape(self.size, -1).T
         self._count(sum(sizes) - sizes[self.rank] + headers.size, lengths + header_lengths)
-        rounds = [
-            _split(self._exchange_round([data[part] for data in parts], counts), counts)
-            for part, counts in self._rounds(lengths, longest.max())
-        ]
-        return _join(rounds)
+        return self._in_rounds(
+            lambda part, counts: self._exchange_round([data[part] for data in parts], counts),
+            lengths,
+            longest.max(),
+        )
 
-    def _rounds(self, lengths: NDArray[np.int64], longest: int) -> list[tuple[slice, Any]]:
-        """For each round, the part of a message that it carries, and the lengths that arrive."""
-        step = ROUND_BYTES // self.size
-        starts = range(0, step * max(1, ceildiv(int(longest), step)), step)
-        return [(slice(start, start + step), (lengths - start).clip(0, step)) for start in starts]
+    def _in_rounds(
+        self, carry: Callable[[slice, Any], Bytes], lengths: NDArray[np.int64], longest: int
+    ) -> list[Bytes]:
+        """What arrives. `carry` moves a part of each message, and is told those parts' lengths."""
+        step, rounds = ROUND_BYTES // self.size, []
+        for start in range(0, max(1, longest), step):
+            counts = (lengths - start).clip(0, step)
+            rounds.append(np.split(carry(slice(start, start + step), counts), counts.cumsum()[:-1]))
+        return [*map(np.concatenate, zip(*rounds, strict=True))] if rounds[1:] else rounds[0]
 
     def _gather_round(self, data: Bytes, lengths: NDArray[np.int64]) -> Bytes:
         out = np.empty(lengths.sum(), np.uint8)
@@ -115,13 +114,3 @@ class MpiCollectives(Collectives):
         self, data: Bytes, data_lengths: list[int], out: Bytes, lengths: list[int]
     ) -> None:
         self._comm.Alltoallv([data, data_lengths], [out, lengths])
-
-
-def _split(data: Bytes, lengths: NDArray[np.int64]) -> list[Bytes]:
-    return np.split(data, offsets(lengths)[1:-1])
-
-
-def _join(rounds: list[list[Bytes]]) -> list[Bytes]:
-    if len(rounds) == 1:
-        return rounds[0]
-    return [np.concatenate(parts) for parts in zip(*rounds, strict=True)]

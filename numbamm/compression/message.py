@@ -103,12 +103,7 @@ def gradients_from_bytes(data: Any, max_size: int | None = None) -> dict[str, Co
     >>> nmm.gradients_from_bytes(data)["bias"].to_dense()
     array([0. , 0.5, 0. ])
     """
-    call = "gradients_from_bytes"
-    max_size, view = wire.checked_max_size(call, max_size), wire.as_bytes(call, data)
-    try:
-        return _read(view, max_size)
-    except FormatError as error:
-        raise FormatError(f"{call}: {error}") from None
+    return wire.parse("gradients_from_bytes", _read, data, max_size)
 
 
 @functools.lru_cache(_TABLES_KEPT)

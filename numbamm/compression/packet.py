@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._arrays import native
 from .._checks import integer
-from .._errors import FormatError
 from ..ops.arguments import as_array, as_float_array
 from . import wire
 from .batch import Batch, Extents
@@ -105,12 +104,8 @@ class CompressedGradient:
         FormatError
             If the bytes are damaged, cut short, of another version or past `max_size`.
         """
-        call = "CompressedGradient.from_bytes"
-        max_size, view = wire.checked_max_size(call, max_size), wire.as_bytes(call, data)
-        try:
-            return packet_at(wire.read(view, max_size), 0, cls)
-        except FormatError as error:
-            raise FormatError(f"{call}: {error}") from None
+        batch = wire.parse("CompressedGradient.from_bytes", wire.read, data, max_size)
+        return packet_at(batch, 0, cls)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_bytes, (self.to_bytes(), wire.MAX_ELEMENTS)

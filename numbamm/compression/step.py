@@ -81,7 +81,7 @@ class Step:
 
     def beside_gradients(self, means: list[NDArray[Any]]) -> list[Any]:
         """Each mean, where its gradient was."""
-        if self._device is CPU or isinstance(like := self._arrays[0], np.ndarray):
+        if isinstance(like := self._arrays[0], np.ndarray):
             return means
         with self._device as device:
             return [device.deliver(device.put(means[0], means[0].dtype), like)]

@@ -3,8 +3,8 @@
 import math
 import struct
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from . import indices as index_code
 from .batch import MAX_DIMENSIONS, Batch, Extents, Shape
 from .values import INT8_BLOCK, Encoded, block_edges, has_scales, is_integer
 
+_Result = TypeVar("_Result")
 MAX_ELEMENTS = 1 << 59  # so that float64 bytes can be counted in an int64
 CHECKSUM = struct.Struct("<I")
 _MAGIC, _VERSION = b"NMGC", 1
@@ -37,16 +38,20 @@ def is_possible_shape(shape: Shape) -> bool:
     return math.prod(filter(None, shape)) <= MAX_ELEMENTS
 
 
-def as_bytes(call: str, data: Any) -> memoryview:
+def parse(
+    call: str, reader: Callable[[memoryview, int | None], _Result], data: Any, max_size: Any
+) -> _Result:
+    """Check a public call's arguments, and give them to `reader`."""
+    max_size = None if max_size is None else integer_within(call, "max_size", max_size, 0)
     try:
         view = memoryview(data)
     except (TypeError, ValueError):  # the latter from an array whose dtype has no buffer format
         raise TypeError(f"{call}: data must be bytes-like, got {type(data).__name__}") from None
-    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
-
-
-def checked_max_size(call: str, max_size: Any) -> int | None:
-    return None if max_size is None else integer_within(call, "max_size", max_size, 0)
+    view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+    try:
+        return reader(view, max_size)
+    except FormatError as error:
+        raise FormatError(f"{call}: {error}") from None
 
 
 def check_size(size: int, largest: int, length: int, max_size: int | None) -> None:

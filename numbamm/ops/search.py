@@ -97,10 +97,10 @@ def qmatmul_top_k(
                         found = [_merge(found, k, mode, False)]
                 band_rows = slice(top, top + height)
                 values[band_rows], indices[band_rows] = _merge(found, k, mode, sorted)
-        shape = *queries.shape[:-1], k
-        return _beside(device, values.reshape(shape), queries), _beside(
-            device, indices.reshape(shape), queries
-        )
+        results: Any = [each.reshape(*queries.shape[:-1], k) for each in (values, indices)]
+        if not isinstance(queries, np.ndarray):
+            results = [device.deliver(device.put(each, each.dtype), queries) for each in results]
+        return results[0], results[1]
 
 
 def _tile_shape(device: Device, count: int, width: int, k: int) -> tuple[int, int]:
@@ -126,9 +126,3 @@ def _merge(found: list[_Best], k: int, mode: str, sort: bool) -> _Best:
     values, indices = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
     best, places = _select(CPU, values, k, mode, sort)
     return best, np.take_along_axis(indices, places, 1)
-
-
-def _beside(device: Device, result: NDArray[Any], x: Array) -> Any:
-    return (
-        result if isinstance(x, np.ndarray) else device.deliver(device.put(result, result.dtype), x)
-    )

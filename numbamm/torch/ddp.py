@@ -1,6 +1,7 @@
 """Gradient compression as a communication hook of `DistributedDataParallel`."""
 
 import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Mapping
@@ -184,7 +185,8 @@ class _LossScale:
 
 def _references_to(cls: type) -> list[int]:
     """How many there are to a class, and to each class below it."""
-    return [sys.getrefcount(cls), *(n for sub in cls.__subclasses__() for n in _references_to(sub))]
+    below = map(_references_to, cls.__subclasses__())
+    return [sys.getrefcount(cls), *itertools.chain.from_iterable(below)]
 
 
 class _TorchCollectives(Collectives):

@@ -105,6 +105,15 @@ def test_packets_behave_as_a_plain_dict(statement):
     assert messages[0] == messages[1]
 
 
+def test_senders_may_have_grouped_their_tensors_differently(rng):
+    gradients = {name: rng.standard_normal(20, np.float32) for name in "abc"}
+    together, apart = compressor(0.2).compress(gradients), compressor(0.2)
+    mixed = apart.compress({"b": gradients["b"] * 3, "c": gradients["c"] * 3})
+    mixed["a"] = apart.compress(gradients["a"] * 3, "a")
+    for name, mean in nmm.average_gradients([together, mixed]).items():
+        np.testing.assert_allclose(mean, 2 * together[name].to_dense(), 1e-6)
+
+
 def test_statistics_and_integers_are_sent_whole(rng):
     whole = {
         "layer1.0.bn1.running_mean": rng.standard_normal(64, np.float32),

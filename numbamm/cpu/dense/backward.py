@@ -127,8 +127,9 @@ def _decode_panels(
                 word.store(low >> 16 | high)
         with when(first & 1 == 1):  # the first word was begun by the row before these
             lows = words[0].load(lanes) & 0xFFFF, *(half >> 16 for half in halves[1::2])
-            for word, low, high in zip(words, lows, (*halves[::2], 0), strict=True):
+            for word, low, high in zip(words, lows, halves[::2], strict=False):
                 word.store(low | high)
+            words[-1].store(lows[-1])
 
     for top in loop(skipped + rows, step=PANEL_ROWS):
         for done in loop(columns, step=piece):
