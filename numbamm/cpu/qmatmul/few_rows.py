@@ -23,7 +23,6 @@ from .sums import (
 )
 
 _VISIT_BYTES = 512  # read from one stream, before the next
-_FETCH_AHEAD = 1024  # bytes, for every four rows
 
 
 def most_packed_rows(layout: Layout) -> int:
@@ -82,7 +81,7 @@ def _add_blocks(
     visit = layout.groups if together == STREAMS else max(1, _VISIT_BYTES // group_bytes)
     # On few registers, prefetching slows the one tile that is unrolled over its streams.
     unrolled = layout.groups == rows == 1 and isa.registers < 32
-    ahead = _FETCH_AHEAD * ceildiv(rows, 4)
+    ahead = isa.fetch_ahead * ceildiv(rows, 4)
     for start in range(0, layout.groups, visit):
         stop = min(start + visit, layout.groups)
         for first in range(0, STREAMS, together) if unrolled else loop(STREAMS, step=together):
@@ -94,7 +93,7 @@ def _add_blocks(
             for group in range(start, stop):
                 for line in range(0, 0 if unrolled else group_bytes, 64):
                     for block in blocks:
-                        (block + (group * group_bytes + line + ahead)).prefetch()
+                        (block + (group * group_bytes + line + ahead)).prefetch(isa.fetch_level)
                 out = totals + first * TOTALS_STRIDE
                 sums = _add_group(layout, strips, group, x, rows, sums, out)
             for cell, value in zip(waiting, sums or (), strict=False):

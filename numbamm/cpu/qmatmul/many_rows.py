@@ -1,5 +1,6 @@
 """The tile for many rows, which are bound by arithmetic: it reads weights decoded beforehand."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -84,8 +85,8 @@ def _add_blocks(
     held = [Var(cell.value) for cell in stored] if has_room and layout.groups == 1 else []
     # Otherwise a short segment is unrolled, so that its sums are neither cleared nor stored last.
     is_unrolled = not has_room and scheme.segments > 1
-    for cell in range(rows * panels):  # the next tile's totals
-        (totals + (cell % panels * TOTALS_STRIDE + (rows + cell // panels) * PANEL_ROWS)).prefetch()
+    for row, panel in itertools.product(range(rows, 2 * rows), range(panels)):  # the next tile's
+        (totals + (panel * TOTALS_STRIDE + row * PANEL_ROWS)).prefetch()
     share = ceildiv(rows * scheme.record_size, layout.groups)
 
     def dots_of(strips: list[Expanded], group: Value | int, records: Pointer) -> Sums:

@@ -29,8 +29,8 @@ class Avx512Vbmi(Avx512):
         shift = next(shift for shift in range(1, 8) if not used & used << shift)
         assert used << shift < 256
         by_byte = table.view(np.uint8).reshape(-1, 4).T
-        found = _permute(by_byte[0::2] | by_byte[1::2] << shift, low, high)
-        return [entry & used * 0x01010101 for pair in found for entry in _entries(*pair, shift)]
+        found = _permute(np.asarray(by_byte[0::2] | by_byte[1::2] << shift, np.uint8), low, high)
+        return [entry & used * 0x01010101 for a, b in found for entry in _entries(a, b, shift)]
 
     def small_floats(self, magnitudes: NDArray[np.float32], word: Value) -> list[Value]:
         """Look up the two bytes of each bfloat16, and move them to the top of their lane."""

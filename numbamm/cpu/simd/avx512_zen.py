@@ -8,6 +8,7 @@ from .portable import ByteDot
 class Avx512Zen(Avx512Vbmi):
     name = "avx512-zen"
     features = (*Avx512Vbmi.features, "sse4a")  # only AMD has it
+    fetch_ahead, fetch_level = 1536, 4  # so that weights don't push all else out of the caches
 
     def byte_dot(self, lowest: int, highest: int, group_size: int) -> ByteDot:
         """Pairs between plain steps keep all four busy. Wide codes leave x too little room."""

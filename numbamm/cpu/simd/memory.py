@@ -75,7 +75,10 @@ class Pointer:
         builder().store(raw.ir, self.typed(self._raw, raw.lanes), align=1)
 
     def prefetch(self, level: int = 1) -> None:
-        """Ask for this address's line in cache level 1, 2 or 3. Any address is safe."""
+        """Ask for this address's line in cache level 1, 2 or 3, or with 4 for a single use.
+
+        Any address is safe.
+        """
         flags = [constant(flag, np.int32).ir for flag in (0, 4 - level, 1)]
         signature = ir.FunctionType(ir.VoidType(), [ADDRESS, *(flag.type for flag in flags)])
         function = declared("llvm.prefetch.p0", signature)

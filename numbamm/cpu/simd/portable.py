@@ -109,6 +109,8 @@ class Portable:
     features: tuple[str, ...] = ()  # that the processor must have, by LLVM's names
     shapes = Shapes(vector_bytes=16, registers=16, packed_rows=2, quantized_rows=2)
     spins_per_microsecond = 500  # of a loop around `relax`, roughly
+    # How few rows prefetch their weights: the bytes ahead, for every four rows, and the level.
+    fetch_ahead, fetch_level = 1024, 1
     matrix_unit: type[MatrixUnit] | None = None
     permutes_bytes = False  # whether `look_up` and `small_floats` are fast
     by_default = True  # or else only when `NUMBAMM_ISA` names it
