@@ -55,7 +55,7 @@ def products(dtype: Any, shapes: list[tuple[int, int, int]]) -> Iterator[list[ob
             (operand(rows, depth, dtype), operand(depth, columns, dtype, t)) for t in (False, True)
         ]
         races = [
-            race({"ours": ours(*pair), **peers(*pair)}, rounds=5, seconds=0.02) for pair in pairs
+            race({"ours": ours(*pair), **peers(*pair)}, rounds=9, seconds=0.02) for pair in pairs
         ]
         rate = 4e-9 * rows * depth * columns / sum(times["ours"] for times in races)
         for peer in [*races[0]][1:]:
