@@ -14,7 +14,7 @@ from . import pool, prange, scheduler
 from .memory import aligned_zeros, named_words
 from .plan import Plan
 from .scheduler import FIRST_ARGUMENT, LINE, NULL, POOL, SCRATCH, WORK, new_bases, words_at
-from .simd import address_of, tile
+from .simd import as_address
 from .simd.lowering import clear_python_error
 from .simd.system import atomic_swap, call_address
 
@@ -97,14 +97,11 @@ def _miss(name: str, caller: int, place: int, key: tuple[int, ...], arguments: A
         _state[1 + caller, _BUSY] = 0
 
 
-_address = tile(address_of)
-
-
 @njit(nogil=True)
 def _run_if_known(key: Any, addresses: Any) -> tuple[int, int]:
     """-1 if it ran. Otherwise the caller, still borrowed, and a place for `_Caller.add`."""
     state, bases = _state_words(), new_bases()
-    caller = (_address(bases) >> 20) * _SPREAD >> 32 & 63  # threads' stacks are far apart
+    caller = (as_address(bases) >> 20) * _SPREAD >> 32 & 63  # threads' stacks are far apart
     while atomic_swap(state + LINE * (1 + caller) + _BUSY, 1):
         caller = (caller + 1) % _CALLERS
     own, generation, mixed = state + LINE * (1 + caller), words_at(state[0])[0], 0
@@ -127,6 +124,6 @@ def _run_if_known(key: Any, addresses: Any) -> tuple[int, int]:
     bases[WORK] = entry[_OWN_WORK] if entry[_OWN_WORK] else own[_WORK]
     for index in range(len(addresses)):
         bases[FIRST_ARGUMENT + index] = addresses[index]
-    call_address(own[_LAUNCH], entry[_PLAN], _address(bases), 0)
+    call_address(own[_LAUNCH], entry[_PLAN], as_address(bases), 0)
     atomic_swap(own + _BUSY, 0)
     return -1, -1

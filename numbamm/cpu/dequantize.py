@@ -12,7 +12,7 @@ from ..formats.panels import PANEL_ROWS, panel_block_bytes
 from .floats import DTYPE_CODES, transpose_floats, typed, write_floats
 from .kernel import Task, kernel
 from .plan import Plan
-from .simd import Bytes, Floats, Int64s, Pointer, Value, address_of, loop, tile
+from .simd import Bytes, Floats, Int64s, Pointer, Value, as_address, loop, tile
 from .strips import LANES, STRIPS, Strip
 
 _TASK_WEIGHTS = 1 << 16
@@ -57,9 +57,6 @@ def _scatter(
             floats[start + order[i]] = source[i]
 
 
-_address = tile(address_of)
-
-
 @kernel
 def _dequantize(layout: Layout) -> Task:
     """Decodes each block of a panel, transposes it, and writes its rows, in `order` if not null."""
@@ -90,7 +87,7 @@ def _dequantize(layout: Layout) -> Task:
                 for row in range(max(top, 0), min(top + PANEL_ROWS, rows)):
                     count = min(size, columns - left)
                     source, start = by_row + (row - top) * size, row * columns
-                    if _address(order):
+                    if as_address(order):
                         _scatter(source, order + left, out, dtype_code, start, count)
                     else:
                         write_floats(source, out, dtype_code, start + left, count)

@@ -13,12 +13,12 @@ from .kernel import Task, kernel
 from .plan import POOL, Plan, Workspace, arguments
 from .scheduler import FIRST_ARGUMENT, NULL, SCRATCH, WORK, new_bases, run_plan, words_at
 from .scheduler import POOL as POOL_BASE
-from .simd import Bytes, Floats, Int64s, address_of, tile
+from .simd import Bytes, Floats, Int64s, as_address, tile
 from .transformer.vectors import exp
 
 # The numbers of rows for which an expert's product is planned. Others are sums of these.
 _BATCHES = np.array([*range(1, 33), 64, 128, 256])
-_address, _exp = tile(address_of), tile(exp)
+_exp = tile(exp)
 
 
 class Stack:
@@ -123,8 +123,8 @@ def _multiply() -> Task:
             ends[indices[slot]] += 1
 
         bases, done = new_bases(), 0
-        bases[NULL], bases[POOL_BASE] = 0, _address(pool)
-        bases[SCRATCH], bases[WORK] = _address(scratch), _address(work)
+        bases[NULL], bases[POOL_BASE] = 0, as_address(pool)
+        bases[SCRATCH], bases[WORK] = as_address(scratch), as_address(work)
         while done < rows:
             expert, choice = indices[slots[done]], choices - 1
             while batches[choice] > ends[expert] - done:
@@ -133,13 +133,13 @@ def _multiply() -> Task:
             for place in range(entry[1]):
                 bases[FIRST_ARGUMENT + place] = entry[2 + place]
             rest = bases + FIRST_ARGUMENT + entry[1]
-            rest[0], rest[2] = _address(gathered), _address(results)
-            rest[1] = _address(bias + 8 * expert * width) if _address(bias) else 0
+            rest[0], rest[2] = as_address(gathered), as_address(results)
+            rest[1] = as_address(bias + 8 * expert * width) if as_address(bias) else 0
             for row in range(batch):
                 _copy_bytes(
                     x + slots[done + row] // share * x_bytes, gathered + row * x_bytes, x_bytes
                 )
-            run_plan(words_at(_address(words + starts[entry[0] * choices + choice])), bases)
+            run_plan(words_at(as_address(words + starts[entry[0] * choices + choice])), bases)
             for row in range(batch):
                 _copy_bytes(
                     results + row * out_bytes, out + slots[done + row] * out_bytes, out_bytes

@@ -12,6 +12,7 @@ from .simd import (
     Pointer,
     Value,
     address_of,
+    as_address,
     constant,
     isa,
     loop,
@@ -77,9 +78,6 @@ def words_at(address: Value) -> Pointer:
     return pointer_at(address, np.int64)
 
 
-_address = tile(address_of)
-
-
 @njit
 def launch(words: Int64s, objects: int, _scratch: int) -> None:
     """Run a plan on a Python tuple of arrays."""
@@ -104,14 +102,14 @@ def _run(job: int, pool: Int64s, scratch: int) -> None:
     """Run every task of a job. One job at a time has the workers; any other runs alone."""
     words = words_at(words_at(job)[WORDS])
     tasks = words[TASKS]
-    if tasks > 1 and _address(pool) and not atomic_swap(pool + BUSY, 1):
+    if tasks > 1 and as_address(pool) and not atomic_swap(pool + BUSY, 1):
         pool[JOB], pool[FINISHED] = job, 0
         atomic_swap(pool + UNCLAIMED, tasks)
         for worker in range(min(pool[WORKERS], tasks - 1)):
             _wake(pool, pool + FIRST_WORKER + LINE * worker)
         if pool[TEAM_SIZE]:
             pool[JOINED] = 0
-            call_address(pool[TEAM_START], pool[TEAM_ENTRY], _address(pool), pool[TEAM_SIZE])
+            call_address(pool[TEAM_START], pool[TEAM_ENTRY], as_address(pool), pool[TEAM_SIZE])
         _take_tasks(pool, scratch)
         if pool[TEAM_SIZE]:
             call_address(pool[TEAM_END], 0, 0, 0)

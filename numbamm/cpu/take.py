@@ -15,10 +15,9 @@ from .dequantize import block_decoder
 from .floats import DTYPE_CODES, read_floats, write_floats
 from .kernel import Task, kernel
 from .plan import Job, Place, Plan, Workspace, arguments
-from .simd import Bytes, Doubles, Floats, Int64s, address_of, tile
+from .simd import Bytes, Doubles, Floats, Int64s, as_address
 
 _RUN = 1024
-_address = tile(address_of)
 
 
 @functools.lru_cache(256)
@@ -87,7 +86,7 @@ def _take() -> Task:
         step: int,
     ) -> None:
         for row in range(index * step, min((index + 1) * step, rows)):
-            source = indices[row] if _address(indices) else row
+            source = indices[row] if as_address(indices) else row
             for left in range(0, columns, _RUN):
                 count = min(_RUN, columns - left)
                 read_floats(table, table_code, source * columns + left, run, count)

@@ -14,7 +14,7 @@ from numba import njit
 from ..._integers import ceildiv
 from ..kernel import Task, kernel
 from ..plan import Job, Place
-from ..simd import Bytes, Int64s, Pointer, Value, address_of, tile
+from ..simd import Bytes, Int64s, Pointer, Value, as_address, tile
 from .routine import call
 
 
@@ -79,7 +79,6 @@ def product_job(
 
 _LOOP_WORDS, _AXIS_WORDS = len(Loops._fields), len(Axis._fields)
 _UNSCALED = int(np.float64(1).view(np.int64))
-_address = tile(address_of)
 
 
 @tile
@@ -115,14 +114,14 @@ def _driver() -> Task:
         first = index // (across * down) * loops.task_batch
         for item in range(first, min(first + loops.task_batch, loops.batch)):
             depth = loops.last_depth if item == loops.batch - 1 else loops.depth
-            a_at, b_at, out_at = _address(a), _address(b), _address(out)
+            a_at, b_at, out_at = as_address(a), as_address(b), as_address(out)
             for axis in range(_LOOP_WORDS, _LOOP_WORDS + _AXIS_WORDS * axes, _AXIS_WORDS):
                 item, place = divmod(item, words[axis])
                 a_at += place * words[axis + 1]
                 b_at += place * words[axis + 2]
                 out_at += place * words[axis + 3]
-            arrays = a_at, b_at, _address(bias), out_at
-            _block(loops, _address(scratch), arrays, top, left, depth, _bits(scale))
+            arrays = a_at, b_at, as_address(bias), out_at
+            _block(loops, as_address(scratch), arrays, top, left, depth, _bits(scale))
 
     return task
 

@@ -16,7 +16,7 @@ from ..._integers import ceildiv, round_up
 from ...formats.panels import aligned_bytes
 from ..kernel import Task, kernel
 from ..plan import Plan, arguments
-from ..simd import Bytes, Pointer, Value, Var, address_of, loop, minimum, tile, where
+from ..simd import Bytes, Pointer, Value, Var, as_address, loop, minimum, where
 from . import sizes
 from .arithmetic import Arithmetic, DType, Reader
 from .blocking import even_step
@@ -32,7 +32,6 @@ _ARITHMETIC = Arithmetic(_FLOAT32, _FLOAT32)
 _LANES = _ARITHMETIC.lanes
 _GROUP = STREAMS * _LANES  # outputs in a tile
 _UNROLL = 4
-_address = tile(address_of)
 
 
 class PackedMatrix(NamedTuple):
@@ -136,9 +135,9 @@ def _pack() -> Task:
         group_stride: int,
     ) -> None:
         top = index * _LANES
-        source = _address(weight) + top * row_stride, row_stride, column_stride
+        source = as_address(weight) + top * row_stride, row_stride, column_stride
         target = streams + index % STREAMS * stream_stride + index // STREAMS * group_stride
-        call(packer, source, (min(outputs - top, _LANES), depth, _address(target), 0))
+        call(packer, source, (min(outputs - top, _LANES), depth, as_address(target), 0))
 
     return task
 

@@ -16,7 +16,7 @@ from ...codegen.values import (
     transpose,
     where,
 )
-from .bridge import tile
+from .bridge import as_address, tile
 from .memory import (
     Bytes,
     Doubles,
@@ -41,6 +41,7 @@ __all__ = [
     "Value",
     "Var",
     "address_of",
+    "as_address",
     "cases",
     "concatenate",
     "constant",

@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from ...codegen.values import Value, emitting_into, ir_type
 from .lowering import JIT_OPTIONS, as_dtype, intrinsic_like
-from .memory import ADDRESS, Pointer
+from .memory import ADDRESS, Pointer, address_of
 
 _SCALARS = types.Number, types.Boolean
 
@@ -104,6 +104,7 @@ _give_pointers(operator.iadd, Pointer.__add__, types.Integer)
 _give_pointers(operator.getitem, Pointer.__getitem__, types.Integer)
 _give_pointers(operator.setitem, Pointer.__setitem__, types.Integer, types.Number)
 _cast = tile(Pointer.cast)
+as_address = tile(address_of)  # for `@njit` code
 
 
 @overload_method(PointerType, "cast", strict=False, jit_options=JIT_OPTIONS)
