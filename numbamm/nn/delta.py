@@ -13,6 +13,7 @@ from .weights import Weight, host_floats, rounded_sum, working_dtype
 
 # A change survives if the weights move this far along it, and end up this close to their goal.
 _LEAST_KEPT, _MOST_ERROR = 0.9, 0.5
+_STEP = 8192  # weights that are compared at once: they stay in the cache, and BLAS uses one thread
 
 
 def add_delta(
@@ -72,13 +73,17 @@ def _quantized_like(
 
 def _check_survival(call: str, old: NDArray[Any], new: Weight, delta: NDArray[Any]) -> None:
     """A change of less than half a step leaves a weight where it was."""
-    wanted = delta.astype(old.dtype, copy=False)
-    missed = host_floats(new, old.dtype)
-    missed -= old
-    missed -= wanted
-    if not (size := _dot(wanted, wanted)):
+    sums = np.zeros(3)
+    flat = [array.reshape(-1) for array in (old, host_floats(new, old.dtype), delta)]
+    for start in range(0, old.size, _STEP):
+        before, after, wanted = (array[start : start + _STEP] for array in flat)
+        missed, wanted = (after - before).astype(np.float64), wanted.astype(np.float64)
+        missed -= wanted
+        sums += wanted.dot(wanted), missed.dot(wanted), missed.dot(missed)
+    size, along, squares = sums.tolist()
+    if not size:
         return
-    kept, error = 1 + _dot(missed, wanted) / size, math.sqrt(_dot(missed, missed) / size)
+    kept, error = 1 + along / size, math.sqrt(squares / size)
     if kept < _LEAST_KEPT or error > _MOST_ERROR:
         kind = new.format if isinstance(new, QuantizedArray) else new.dtype
         raise ValueError(
@@ -86,7 +91,3 @@ def _check_survival(call: str, old: NDArray[Any], new: Weight, delta: NDArray[An
             f" error {error:.1f} times its size. Keep the adapter unmerged, pass format='float32',"
             " or name a format whose rounding you accept, such as format='q8_0'"
         )
-
-
-def _dot(a: NDArray[Any], b: NDArray[Any]) -> float:
-    return float(np.einsum("i,i", a.reshape(-1), b.reshape(-1), dtype=np.float64))
