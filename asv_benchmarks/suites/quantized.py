@@ -125,10 +125,11 @@ class FirstCall:
 
     def timeraw_first_qmatmul(self, name: str, cache: str) -> tuple[str, str]:
         # A pickle carries any format's blocks, and opening it compiles nothing.
-        blocks = pickle.dumps(nmm.quantize(_gaussian(16, 256), name))
+        # It goes as hex, since asv would undo a backslash.
+        blocks = pickle.dumps(nmm.quantize(_gaussian(16, 256), name)).hex()
         call = (
             "import pickle, numpy as np, numbamm as nmm;"
-            f"nmm.qmatmul(np.ones(256, np.float32), pickle.loads({blocks!r}))"
+            f"nmm.qmatmul(np.ones(256, np.float32), pickle.loads(bytes.fromhex({blocks!r})))"
         )
         setup = f"""
             import os, subprocess, sys, tempfile
