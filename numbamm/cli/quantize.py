@@ -25,7 +25,7 @@ from ..llm.conversion.recipe import Recipe, writable_formats
 from ..llm.conversion.step import Step
 from ..llm.stored import StoredModel
 from .report import Report, print_notes
-from .shared import add_model, add_threads, print_table, set_threads
+from .shared import add_model, add_threads, print_table, selectors, set_threads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -123,8 +123,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
         arguments.model,
         target,
         recipe,
-        filename=arguments.filename,
-        revision=arguments.revision,
+        **selectors(arguments),
         bare=arguments.bare,
         importance=arguments.importance,
         calibrate=bool(arguments.calibrate),

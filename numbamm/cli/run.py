@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ..io.files import printable
 from ..llm import LanguageModel, LogitsProcessor, Sequence
 from ..ops.gpu import Gpu
-from .shared import add_model, add_threads, set_threads
+from .shared import add_model, add_threads, selectors, set_threads
 
 _CLEAR = "/clear"
 _USUAL_MAX_TOKENS = 2048  # a model that repeats itself would otherwise fill its context
@@ -29,8 +29,8 @@ def add_language_model(parser: argparse.ArgumentParser) -> None:
 def load_language_model(arguments: argparse.Namespace) -> tuple[LanguageModel, Gpu | None]:
     set_threads(arguments)
     gpu = Gpu() if arguments.gpu else None
-    selectors = arguments.model, arguments.filename, arguments.revision
-    return LanguageModel.load(*selectors, arguments.quantize, gpu), gpu
+    options = selectors(arguments)
+    return LanguageModel.load(arguments.model, quantize=arguments.quantize, gpu=gpu, **options), gpu
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
