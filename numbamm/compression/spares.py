@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_HUGE_PAGE = 2 << 20
+from ..formats.panels import HUGE_PAGE, aligned_bytes
+
 _LEAST_BYTES = 4 << 20  # NumPy asks for huge pages from here on, and only those are cheap to lend
 
 
@@ -32,16 +33,11 @@ class Spares:
             return np.empty(shape, dtype)
         buffers = self._buffers[nbytes]
         unused = next((n for n, (_, array) in enumerate(buffers) if array() is None), None)
-        buffer = _new_pages(nbytes) if unused is None else buffers.pop(unused)[0]
+        buffer = aligned_bytes(nbytes, HUGE_PAGE) if unused is None else buffers.pop(unused)[0]
         array = np.frombuffer(buffer.data, dtype)  # through a memoryview, so its views refer to it
         advice = buffer.ctypes.data, nbytes - nbytes % mmap.PAGESIZE, mmap.MADV_FREE
         buffers.append((buffer, weakref.ref(array, functools.partial(_madvise(), *advice))))
         return array
-
-
-def _new_pages(nbytes: int) -> NDArray[np.uint8]:
-    raw = np.empty(nbytes + _HUGE_PAGE, np.uint8)
-    return raw[-raw.ctypes.data % _HUGE_PAGE :][:nbytes]
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._interrupts import uninterrupted
-from ..formats.panels import aligned_bytes
+from ..formats.panels import HUGE_PAGE, aligned_bytes
 from . import scheduler
 from .compiler import Entry, entry_address
 from .cores import usable_cores
@@ -20,7 +20,6 @@ from .cores import usable_cores
 MAX_THREADS = 1024
 SCRATCH_BYTES = 4 << 20
 WORK_BYTES = 2 << 20  # each calling thread keeps this much for plans' workspaces
-_HUGE_PAGE = 2 << 20
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_void_p)
 # CPython's own locks put workers to sleep: they exist on every system, and need no GIL.
@@ -45,8 +44,7 @@ def launcher() -> Callable[[bytes, tuple[object, ...]], None]:
 
 def new_scratch() -> NDArray[np.uint8]:
     """NumPy asks for huge pages at this size. In one, a packed block fills a cache evenly."""
-    raw = np.empty(SCRATCH_BYTES + _HUGE_PAGE, np.uint8)
-    return raw[-raw.ctypes.data % _HUGE_PAGE :][:SCRATCH_BYTES]
+    return aligned_bytes(SCRATCH_BYTES, HUGE_PAGE)
 
 
 class _Pool:
