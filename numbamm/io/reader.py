@@ -16,12 +16,18 @@ from .files import quoted, refusal, shape_mismatch
 class TensorReader:
     """In a shape, None is any size but 0, and no shape at all is any shape.
 
-    `hint` ends every refusal.
+    `hint` ends every refusal. `stored_names` has what the file calls any renamed tensor.
     """
 
-    def __init__(self, path: Path, entries: Mapping[str, Entry], hint: str = "") -> None:
+    def __init__(
+        self,
+        path: Path,
+        entries: Mapping[str, Entry],
+        hint: str = "",
+        stored_names: Mapping[str, str] | None = None,
+    ) -> None:
         self._path, self._entries, self._hint = path, entries, hint
-        self._unread = dict.fromkeys(entries)
+        self._unread = {name: (stored_names or {}).get(name, name) for name in entries}
 
     def has(self, name: str) -> bool:
         return name in self._entries
@@ -30,8 +36,7 @@ class TensorReader:
         """A tensor's description. It now counts as read."""
         if not self.has(name):
             raise self.refusal(f"{quoted(name)} is missing")
-        entry = self._entries[name]
-        self.skip(name)
+        entry, name = self._entries[name], self._unread.pop(name, name)
         if not entry.supported:
             entry()  # raises
         if entry.dtype is not None and entry.dtype not in FLOAT_DTYPES:
@@ -66,7 +71,7 @@ class TensorReader:
     def finish(self) -> None:
         """Refuse a tensor that nothing asked for: the model may not be the one that we run."""
         release_pages()
-        for name in self._unread:
+        for name in self._unread.values():
             raise self.refusal(f"{quoted(name)} has no place in the model")
 
     def refusal(self, problem: str) -> FormatError:

@@ -11,6 +11,7 @@ from ..io.entries import Entry
 from ..io.files import quoted
 from ..io.folder import Source
 from ..io.loading import read_model
+from ..io.reader import TensorReader
 from ..io.settings import Settings
 from .config import describe_config, text_config, with_defaults
 from .description import Description
@@ -103,7 +104,7 @@ def _from_gguf(path: Path, checkpoint: Checkpoint) -> StoredModel:
         found, rules = vocabulary()
         return Tokenizer(found, TableEncoder(found, rules))
 
-    tensors = checked_tensors(description, tensors, metadata, {})
+    tensors = checked_tensors(description, TensorReader(path, tensors))
     interleaved = description.family.interleaved_in_gguf
     has_tokenizer = str(metadata.get("tokenizer.ggml.model", "none")) not in ("none", "no_vocab")
     return StoredModel(

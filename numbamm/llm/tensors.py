@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import FLOAT_DTYPES
 from ..io.entries import Entry, Tensor
 from ..io.files import quoted
+from ..io.reader import TensorReader
 from ..io.settings import Settings
 from .description import Description
 
@@ -65,29 +65,16 @@ def expected_shapes(model: Description) -> dict[str, tuple[int, ...]]:
     return shapes | {"output_norm.weight": (width,), HEAD: (model.vocabulary, width)}
 
 
-def checked_tensors(
-    model: Description,
-    tensors: Mapping[str, Entry],
-    settings: Settings,
-    stored_names: Mapping[str, str],
-) -> dict[str, Entry]:
+def checked_tensors(model: Description, reader: TensorReader) -> dict[str, Entry]:
     """The tensors in the order of their use. Only the head and biases may be absent."""
-    shapes = expected_shapes(model)
-    for name, entry in tensors.items():
-        shown = quoted(stored_names.get(name, name))
-        if name not in shapes:
-            raise settings.refusal(f"numbamm's {model.family.model_type} has no tensor {shown}")
-        if entry.shape != shapes[name]:
-            raise settings.refusal(f"{shown} has shape {entry.shape}, where {shapes[name]} fits")
-        if not entry.supported:
-            entry()  # which says why
-        if entry.dtype is not None and entry.dtype not in FLOAT_DTYPES:
-            raise settings.refusal(f"{shown} is {entry.dtype}, and no config says how to read it")
-    needed_biases = ("q.bias", "k.bias", "v.bias") if model.family.qkv_bias else ()
-    for name in shapes:
-        if name not in tensors and name != HEAD and name.endswith((".weight", *needed_biases)):
-            raise settings.refusal(f"the model lacks the tensor {quoted(name)} (by GGUF's name)")
-    return {name: tensors[name] for name in shapes if name in tensors}
+    needed = ".weight", *(("q.bias", "k.bias", "v.bias") if model.family.qkv_bias else ())
+    tensors = {
+        name: reader.entry(name, *shape)
+        for name, shape in expected_shapes(model).items()
+        if reader.has(name) or (name != HEAD and name.endswith(needed))
+    }
+    reader.finish()
+    return tensors
 
 
 def from_transformers(
@@ -133,7 +120,7 @@ def from_transformers(
 
     if HEAD not in tensors and not config.get("tie_word_embeddings"):
         raise config.refusal("the model lacks 'lm_head.weight', and tie_word_embeddings is false")
-    tensors = checked_tensors(model, tensors, config, stored_names)
+    tensors = checked_tensors(model, TensorReader(config.path, tensors, stored_names=stored_names))
     if offset := model.family.norm_offset:
         for name in [name for name in tensors if name.endswith("_norm.weight")]:
             tensors[name] = as_float32(tensors[name], lambda weights: weights + offset)

@@ -45,9 +45,9 @@ def assert_same_tensors(got, want):
         ("llama3", {"rms_norm_eps": "small"}, "rms_norm_eps must be a number from 1e-30"),
         ("llama3", {"num_key_value_heads": 3}, "can't be shared"),
         ("llama3", {"num_hidden_layers": 10**9}, "must be an integer from 1 to 4096"),
-        ("llama3", {"num_hidden_layers": 3}, "lacks the tensor 'blk.2.attn_norm.weight'"),
-        ("llama3", {"num_hidden_layers": 1}, "has no tensor 'model.layers.1."),
-        ("llama3", {"intermediate_size": 96}, r"mlp.*has shape"),
+        ("llama3", {"num_hidden_layers": 3}, "'blk.2.attn_norm.weight' is missing"),
+        ("llama3", {"num_hidden_layers": 1}, "'model.layers.1.*' has no place"),
+        ("llama3", {"intermediate_size": 96}, r"mlp.*must have shape"),
         ("llama3", {"tie_word_embeddings": False}, "lacks 'lm_head.weight'"),
         ("llama2", {"mlp_bias": False}, "though mlp_bias is false"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
@@ -72,10 +72,10 @@ def test_configs_that_are_refused(name, changes, match, tmp_path):
         ({"llama.rope.dimension_count": 8}, {}, "llama.rope.dimension_count '8'"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'"),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count must be a positive integer"),
-        ({}, {"blk.0.attn_sinks.weight": ONES}, "no tensor 'blk.0.attn_sinks.weight'"),
+        ({}, {"blk.0.attn_sinks.weight": ONES}, "'blk.0.attn_sinks.weight' has no place"),
         ({}, {"rope_freqs.weight": ONES}, "must be 8 positive numbers"),
-        ({}, {"token_embd.weight": None}, "lacks the tensor 'token_embd.weight'"),
-        ({}, {"output_norm.weight": ONES.astype(np.int32)}, "is int32"),
+        ({}, {"token_embd.weight": None}, "'token_embd.weight' is missing"),
+        ({}, {"output_norm.weight": ONES.astype(np.int32)}, "must hold floats, got int32"),
     ],
 )
 def test_ggufs_that_are_refused(metadata, tensors, match, tmp_path):
@@ -85,7 +85,7 @@ def test_ggufs_that_are_refused(metadata, tensors, match, tmp_path):
 
 @pytest.mark.parametrize("name", ["model.layers.0.self_attn.q_norm.weight", "norm.weight"])
 def test_a_tensor_of_another_family_is_refused(name, tmp_path):
-    with pytest.raises(nmm.FormatError, match=f"has no tensor '{name}'"):
+    with pytest.raises(nmm.FormatError, match=f"'{name}' has no place"):
         stored(with_tensors("llama3", tmp_path, {name: ONES}))
 
 
