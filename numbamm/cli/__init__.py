@@ -1,4 +1,4 @@
-"""The `numbamm` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `numbamm` command."""
 
 import argparse
 import importlib
@@ -11,6 +11,7 @@ from typing import NoReturn
 from .._errors import GpuUnavailableError
 from .._version import __version__
 from ..io.files import printable
+from .shared import add_commands
 
 _COMMANDS = "bench", "info", "inspect", "moshi", "perplexity", "precompile", "quantize", "run"
 
@@ -23,15 +24,11 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="numbamm", description="Fast, exact arithmetic for quantized models.")
     parser.add_argument("--version", action="version", version=f"numbamm {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
     words = sys.argv[1:] if argv is None else argv
     # Importing the other commands would delay a model's first token.
     names = [name for name in words[:1] if name in _COMMANDS] or _COMMANDS
     modules = {name: importlib.import_module(f".{name}", __package__) for name in names}
-    for name, module in modules.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
+    add_commands(parser, "command", modules)
     arguments = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be beyond the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

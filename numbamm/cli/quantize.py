@@ -1,8 +1,8 @@
 """Quantize a model to GGUF or safetensors, a tensor at a time, and report its size and error."""
 
 import argparse
+import functools
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..io.atomic import check_output
 from ..io.entries import Tensor
-from ..io.files import printable, quoted
+from ..io.files import as_path, printable, quoted
 from ..io.importance import write_imatrix
 from ..io.saving import is_gguf
 from ..io.text import read_text
@@ -27,11 +27,13 @@ from ..llm.stored import StoredModel
 from .report import Report, print_notes
 from .shared import add_model, add_threads, print_table, selectors, set_threads
 
+_PATH = functools.partial(as_path, "quantize")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "IN")
     parser.add_argument(
-        "output", metavar="OUT", type=_path, help="a .gguf or .safetensors file; may be IN"
+        "output", metavar="OUT", type=_PATH, help="a .gguf or .safetensors file; may be IN"
     )
     parser.add_argument(
         "--format",
@@ -62,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--importance",
         "--imatrix",
         metavar="FILE",
-        type=_path,
+        type=_PATH,
         help="an imatrix from llama.cpp, or a .safetensors or .npz file of vectors by tensor name",
     )
     statistics.add_argument(
@@ -70,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=True,
         metavar="TEXT",
-        type=_path,
+        type=_PATH,
         help="run the model on a text file, or else on text that it writes, and make up for each"
         " rounding error in the weights that follow",
     )
@@ -83,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save-imatrix",
         metavar="FILE",
-        type=_path,
+        type=_PATH,
         help="write what --calibrate saw as llama.cpp's imatrix",
     )
     parser.add_argument(
@@ -95,10 +97,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dry-run", action="store_true", help="print each tensor's format and the size, and stop"
     )
     add_threads(parser)
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,12 +1,24 @@
 """What the commands that open a model share."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from ..ops.threads import set_num_threads
 
 DEFAULT_FORMATS = "q4_0", "q4_k", "q6_k", "q8_0"
+
+
+def add_commands(
+    parser: argparse.ArgumentParser, dest: str, modules: Mapping[str, ModuleType]
+) -> None:
+    """Each is a module with `add_arguments` and `run`, and its docstring is its help."""
+    commands = parser.add_subparsers(dest=dest, metavar=f"{{{','.join(modules)}}}", required=True)
+    for name, module in modules.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
 
 
 def add_model(parser: argparse.ArgumentParser, metavar: str) -> None:

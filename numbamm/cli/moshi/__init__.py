@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..shared import add_commands
 from . import codec, serve, transcribe
 from . import run as run_model
 
@@ -9,13 +10,7 @@ _COMMANDS = {"run": run_model, "transcribe": transcribe, "serve": serve, "codec"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(
-        dest="moshi_command", metavar=f"{{{','.join(_COMMANDS)}}}", required=True
-    )
-    for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
+    add_commands(parser, "moshi_command", _COMMANDS)
 
 
 def run(arguments: argparse.Namespace) -> None:

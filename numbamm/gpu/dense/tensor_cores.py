@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._arrays import BFLOAT16, FLOAT16, FLOAT32
+from ..._arrays import BFLOAT16, FLOAT32
 from .. import simt
 from ..kernel import Program, kernel
 from ..simt import WARP, Pointer, Value, Var
-from .tile import Lines, Tile, Types, tiled_program
+from .tile import HALVES, Lines, Tile, Types, tiled_program
 
 _LINE, _CHUNK = 128, 16  # bytes
 _STEPS = 4  # of one instruction's depth, in a stage
@@ -99,11 +99,10 @@ def _swizzled(line: Value, chunk: Value) -> Value:
     return line * _LINE + (chunk ^ line & 7) * _CHUNK
 
 
-_HALVES = Types(FLOAT16, FLOAT16, FLOAT32, FLOAT16, FLOAT16)
 _EXAMPLES = {
-    (_HALVES, SHAPES[0], True, True): "HMMA.16816.F32 LDSM LDGSTS",
-    (_HALVES, SHAPES[0], True, False): "HMMA.16816.F32 LDSM.16.MT88 LDGSTS",
-    (_HALVES, SHAPES[1], False, False): "HMMA.16816.F32 LDSM.16.MT88 LDGSTS",
+    (HALVES, SHAPES[0], True, True): "HMMA.16816.F32 LDSM LDGSTS",
+    (HALVES, SHAPES[0], True, False): "HMMA.16816.F32 LDSM.16.MT88 LDGSTS",
+    (HALVES, SHAPES[1], False, False): "HMMA.16816.F32 LDSM.16.MT88 LDGSTS",
     (Types(BFLOAT16, BFLOAT16, FLOAT32, BFLOAT16, BFLOAT16), SHAPES[3], True, False): "BF16 HMMA",
     (Types(_INT8, _INT8, _INT32, _INT32, _INT32), SHAPES[2], True, True): "IMMA LDSM LDGSTS",
 }

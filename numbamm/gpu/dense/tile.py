@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..._arrays import FLOAT16, FLOAT32
 from .. import simt
 from ..copying import ALIGNMENT, in_memory
 from ..kernel import Program
@@ -33,6 +34,9 @@ class Types(NamedTuple):
 
     def __repr__(self) -> str:
         return " ".join(dtype.name for dtype in self[:5]) + " narrowed" * self.is_narrowed
+
+
+HALVES = Types(FLOAT16, FLOAT16, FLOAT32, FLOAT16, FLOAT16)
 
 
 class _Steps(NamedTuple):

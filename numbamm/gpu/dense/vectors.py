@@ -7,15 +7,14 @@ from ..._arrays import FLOAT16, FLOAT32
 from .. import simt
 from ..kernel import Program, kernel
 from ..simt import WARP, Value, Var
-from .tile import Tile, Types, multiply_add, tiled_program
+from .tile import HALVES, Tile, Types, multiply_add, tiled_program
 
 DOT_COLUMNS, FINISH_COLUMNS = 4, 128
 _DOT_THREADS = 128
 _SWEEP_WARPS, _SWEEP_LOADS = 8, 4
-_HALVES = Types(FLOAT16, FLOAT16, FLOAT32, FLOAT16, FLOAT16)
 
 
-@kernel({(_HALVES, 1, 8): "LDG.E.128 SHFL"})
+@kernel({(HALVES, 1, 8): "LDG.E.128 SHFL"})
 def dots(types: Types, rows: int, lanes: int) -> Program:
     """For operands whose depth is contiguous: the whole block walks along a few lines."""
 
@@ -49,7 +48,7 @@ def dots(types: Types, rows: int, lanes: int) -> Program:
     return tiled_program(compute, types, (rows, DOT_COLUMNS), _DOT_THREADS, 2)
 
 
-@kernel({(_HALVES, 1, 8): "LDG.E.128"})
+@kernel({(HALVES, 1, 8): "LDG.E.128"})
 def sweeps(types: Types, rows: int, lanes: int) -> Program:
     """For a matrix whose rows are contiguous: warps share them out, and lanes keep columns."""
     columns = WARP * lanes
