@@ -27,11 +27,12 @@ class _Watch:
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._path, self._status = os.path.realpath(file.name), os.fstat(file.fileno())
-        self._handle: str | int = self._path
+        self._path, self._status = os.path.abspath(file.name), os.fstat(file.fileno())
         if len(_watches) < _MOST_DESCRIPTORS:
-            self._handle = os.dup(file.fileno())
+            self._handle: str | int = os.dup(file.fileno())
             weakref.finalize(self, os.close, self._handle)
+        else:
+            self._handle = os.path.realpath(file.name)
         # `cp -p` can restore the time of the last write, so the last bytes are compared too.
         self._tail_start = file.seek(max(self._status.st_size - _TAIL_BYTES, 0))
         self._tail = file.read(_TAIL_BYTES)

@@ -1,6 +1,8 @@
 """Tensors that are described now and made later, so that a model can be listed or streamed."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +17,7 @@ from ..formats.scaled import Scaled
 from ..ops.array import QuantizedArray
 
 Tensor = NDArray[Any] | QuantizedArray
+_name_of = functools.lru_cache(64)(operator.attrgetter("name"))  # NumPy takes microseconds
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Entry:
     def dense(
         cls, make: Callable[[], Tensor], shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> "Entry":
-        return cls(make, dtype.name, shape, math.prod(shape) * dtype.itemsize, dtype)
+        return cls(make, _name_of(dtype), shape, math.prod(shape) * dtype.itemsize, dtype)
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -84,13 +85,18 @@ def _map(file: BinaryIO, size: int) -> mmap.mmap:
         # So Python maps nothing but addresses, and the file is mapped over them.
         data = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         address = np.frombuffer(data, np.uint8).ctypes.data
-        word, number = ctypes.c_size_t, ctypes.c_int
-        signature = ctypes.CFUNCTYPE(word, word, word, number, number, number, word, use_errno=True)
-        map_at, flags = signature(("mmap", ctypes.CDLL(None))), mmap.MAP_SHARED | _MAP_FIXED
-        if map_at(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _c_mmap()(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
     mapped.watch(data, file)
     return data
+
+
+@functools.cache
+def _c_mmap() -> Any:
+    word, number = ctypes.c_size_t, ctypes.c_int
+    signature = ctypes.CFUNCTYPE(word, word, word, number, number, number, word, use_errno=True)
+    return signature(("mmap", ctypes.CDLL(None)))
 
 
 def view(data: FileData, offset: int, dtype: DTypeLike, shape: Sequence[int]) -> NDArray[Any]:

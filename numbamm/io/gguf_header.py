@@ -58,7 +58,7 @@ class _Parser:
 
     def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self._path, self._data = path, data
-        self._position = 0
+        self._position, self._limit = 0, min(len(data), MAX_HEADER_BYTES)
         self._counts = dict.fromkeys(_MAX_IN_FILE, 0)
 
     def header(self) -> Header:
@@ -97,9 +97,10 @@ class _Parser:
         axes = self._integer(_U32)
         if axes > MAX_AXES:  # ggml stops at 4, but video models have 5
             raise self._refusal(f"{quoted(name)} has {axes} axes; the limit is {MAX_AXES}")
-        shape = tuple(self._integer(_U64) for _ in range(axes))[::-1]
-        check_shape(self._path, name, shape)
-        return TensorInfo(shape, self._integer(_U32), self._integer(_U64))
+        start = self._skip(8 * axes + 12)
+        *sizes, ggml_type, offset = struct.unpack_from(f"<{axes}QIQ", self._data, start)
+        check_shape(self._path, name, shape := tuple(sizes[::-1]))
+        return TensorInfo(shape, ggml_type, offset)
 
     def _value(self) -> Any:
         kind = self._integer(_U32)
@@ -139,7 +140,7 @@ class _Parser:
         Some hold pieces of characters, and the escapes keep their bytes.
         """
         data, size_at, end = self._data, _U64.unpack_from, self._position
-        limit, strings = min(len(data), MAX_HEADER_BYTES), list[str]()
+        limit, strings = self._limit, list[str]()
         for _ in range(count):
             start = end + 8
             end = start + size_at(data, end)[0] if start <= limit else start
@@ -156,7 +157,7 @@ class _Parser:
             raise self._refusal(
                 f"the header claims {self._counts[what]} {what}; the limit is {_MAX_IN_FILE[what]}"
             )
-        self._require(count * _U64.size)  # the least that any of them takes
+        self._position = self._skip(count * _U64.size)  # each takes at least so much
         return count
 
     def _integer(self, layout: struct.Struct) -> int:
@@ -165,18 +166,15 @@ class _Parser:
 
     def _skip(self, size: int) -> int:
         """Move past some bytes, and return where they start."""
-        start, self._position = self._position, self._require(size)
-        return start
-
-    def _require(self, size: int) -> int:
-        end = self._position + size
+        start = self._position
+        self._position = end = start + size
+        if end <= self._limit:
+            return start
         if end > len(self._data):
             raise self._refusal(
                 f"cut short or damaged: the header runs to byte {end} of {len(self._data)}"
             )
-        if end > MAX_HEADER_BYTES:
-            raise self._refusal(f"the header runs to byte {end}; the limit is {MAX_HEADER_BYTES}")
-        return end
+        raise self._refusal(f"the header runs to byte {end}; the limit is {MAX_HEADER_BYTES}")
 
     def _refusal(self, problem: str) -> FormatError:
         return refusal(self._path, problem)

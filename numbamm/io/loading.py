@@ -123,9 +123,10 @@ def _source_of(where: str | os.PathLike[str], revision: str | None) -> tuple[Sou
     if not os.path.exists(path):
         hint = "; if it is a hub id, add revision='main'" if could_be_id else ""
         raise FileNotFoundError(f"load: there is no file or folder {quoted(text)}{hint}")
+    file = Path(path)
     if not os.path.isfile(path):
-        raise refusal(Path(path), "only a regular file can be mapped, not a pipe or a device")
-    return Folder(Path(path).parent), Path(path).name
+        raise refusal(file, "only a regular file can be mapped, not a pipe or a device")
+    return Folder(file.parent), file.name
 
 
 def _is_meant_as_path(text: str) -> bool:
@@ -161,5 +162,7 @@ def read_stored(source: Source, name: str) -> Contents:
 
 
 def _is_gguf(name: str, path: Path) -> bool:
+    if name.lower().endswith(".gguf"):
+        return True
     with path.open("rb") as file:
-        return name.lower().endswith(".gguf") or file.read(len(MAGIC)) == MAGIC
+        return file.read(len(MAGIC)) == MAGIC

@@ -60,7 +60,7 @@ class Unclaimed:
     def why_not_weights(self, name: str) -> str | None:
         """Why a tensor that looks like quantization codes can't be given as it is stored."""
         entry, (module, _, leaf) = self._entries[name], name.rpartition(".")
-        is_small_float = entry.dtype in _SMALL_FLOATS
+        is_small_float = entry.dtype is not None and entry.dtype.type in _SMALL_FLOATS
         if not (is_small_float or _is_integer(entry)) or _INDICES.fullmatch(leaf):
             return None
         is_bytes = entry.dtype is not None and entry.dtype.itemsize == 1
