@@ -35,7 +35,7 @@ def test_tokens_come_in_the_right_shares(options, weights):
 
 @settings(max_examples=200)
 @given(
-    st.integers(1, 3000),
+    st.integers(1, 3000) | st.integers(3000, 70_000),
     st.sampled_from([1, 2, 25, 250, 5000]),
     st.sampled_from([0, 0.3, 0.95, 1]),
     st.sampled_from([1, 4, 1 << 20]),

@@ -38,7 +38,7 @@ _SEED_STEP = 0x1E3779B97F4A7C15  # odd, with bits that look random
 _GROUP = 2  # vectors tested at once
 
 
-def _filter(
+def list_candidates(
     row: Row, origin: Value, start: Value, stop: Value, floor: Value, out: Pointer, pitch: Value
 ) -> Value:
     """Write the key, word and position less `origin` of all that reach `floor`; give how many."""
@@ -133,7 +133,7 @@ def collect(element: np.dtype[Any]) -> Task:
         pitch: Value,
     ) -> Value:
         row = Row(data.cast(element), rule, stride)
-        return _filter(row, origin, start, stop, floor, out, pitch)
+        return list_candidates(row, origin, start, stop, floor, out, pitch)
 
     @njit
     def task(

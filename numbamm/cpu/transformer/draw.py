@@ -12,12 +12,28 @@ from numba import njit
 from ..._integers import round_up
 from ..kernel import Task, kernel
 from ..plan import WORK, Plan, arguments
-from ..selection.keys import Keys, key_rule, lane_numbers
+from ..selection.collect import list_candidates
+from ..selection.keys import key_rule
+from ..selection.sources import Row
 from ..selection.threshold import end_of_ties, find_threshold, keep_top
-from ..simd import Doubles, Floats, Int64s, Pointer, Value, Var, constant, tile, where
+from ..simd import (
+    Doubles,
+    Floats,
+    Int64s,
+    Pointer,
+    Value,
+    Var,
+    constant,
+    loop,
+    maximum,
+    tile,
+    where,
+)
 from .vectors import LANES, exp, largest_lane, spans
 
-_RULE = key_rule(np.dtype(np.float32), "largest")
+_RULE = key_rule(np.dtype(np.float32), "largest", nan_first=True)
+_LEAST_KEY = -(1 << 31)
+_GROUPS_PER_TOKEN = 4  # that is kept; about a seventh more than k are then listed
 _Words: TypeAlias = Annotated[Pointer, np.int32]
 
 
@@ -39,14 +55,28 @@ def _peak(logits: Pointer, count: Value) -> Value:
     return where(has_nan, np.nan, largest_lane(peaks.value))
 
 
+def _row(logits: Pointer, rule: Pointer) -> Row:
+    return Row(logits.cast(np.int32), rule, constant(4, np.int64))
+
+
 @tile
-def _list(logits: Pointer, rule: Pointer, count: Value, keys: Pointer, pitch: Value) -> None:
-    """Keys, logits and tokens, as `keep_top` takes them."""
-    for i, lanes in spans(count):
-        words = (logits.cast(np.int32) + i).load(lanes)
-        (keys + i).store(Keys(rule, keys.dtype)(words))
-        (keys + pitch + i).store(words)
-        (keys + 2 * pitch + i).store(i.to(np.int32) + (lane_numbers(keys.dtype) if lanes else 0))
+def _group_peaks(logits: Pointer, rule: Pointer, count: Value, size: Value, out: Pointer) -> Value:
+    """Write the largest key of each group of `size` logits, a vector apart, and give how many."""
+    row, groups = _row(logits, rule), count // (size * LANES) * LANES
+    for first in loop(groups, step=LANES):
+        peaks = Var(constant(_LEAST_KEY, np.int32, LANES))
+        for i in loop((first + LANES) * size, start=first * size, step=LANES):
+            peaks.value = maximum(peaks.value, row.keys(row.words(i, LANES)))
+        (out + first).store(peaks.value)
+    return groups
+
+
+@tile
+def _list(
+    logits: Pointer, rule: Pointer, count: Value, floor: Value, keys: Pointer, pitch: Value
+) -> Value:
+    start = constant(0, np.int64)
+    return list_candidates(_row(logits, rule), start, start, count, floor, keys, pitch)
 
 
 @tile
@@ -67,7 +97,7 @@ def _mass_from(keys: _Words, weights: Floats, count: int, least: int) -> float:
 @njit
 def _keep_nucleus(keys: _Words, weights: Floats, count: int, needed: float) -> float:
     """Zero all but the fewest largest weights that add up to `needed`, and give their sum."""
-    low, high = -(1 << 31), (1 << 31) - 1
+    low, high = _LEAST_KEY, ~_LEAST_KEY
     while low < high:
         middle = (low + high + 1) >> 1
         mass = _mass_from(keys, weights, count, middle)
@@ -98,23 +128,24 @@ def _draw() -> Task:
         pitch: int,
     ) -> None:
         logits, own, keys = logits + row * count, settings + 4 * row, keys + row * (3 * pitch + 16)
-        temperature, k, top_p, unit = own[0], np.int64(own[1]), own[2], own[3]
-        peak, drawn[row] = np.float64(_peak(logits, count)), 0
+        temperature, k, top_p, unit = own[0], int(own[1]), own[2], own[3]
+        weights, tokens = (keys + pitch).cast(np.float32), keys + 2 * pitch
+        counts, k = (keys + 3 * pitch).cast(np.int64), k if temperature else 1
+        # At least k logits reach the k-th of the groups' peaks, and few more do.
+        floor, size = _LEAST_KEY, count // (_GROUPS_PER_TOKEN * k + LANES)
+        if size > 1:
+            counts[0] = _group_peaks(logits, rule, count, size, keys)
+            floor, _ = find_threshold(keys, counts, 1, 0, k, spare)
+        counts[0] = _list(logits, rule, count, floor, keys, pitch)
+        bar, ties = find_threshold(keys, counts, 1, 0, k, spare)
+        kept = keep_top(keys, counts[0], pitch, bar, end_of_ties(keys, counts[0], bar, ties))
+        peak, drawn[row] = np.float64(_peak(weights, kept)), 0
         if not abs(peak) < np.inf:
             own[3] = np.nan
             return
         if not temperature:
-            best = 0
-            while logits[best] != peak:
-                best += 1
-            drawn[row] = best
+            drawn[row] = tokens[0]
             return
-        weights, tokens = (keys + pitch).cast(np.float32), keys + 2 * pitch
-        _list(logits, rule, count, keys, pitch)
-        counts = (keys + 3 * pitch).cast(np.int64)
-        counts[0] = count
-        bar, ties = find_threshold(keys, counts, 1, 0, k, spare)
-        kept = keep_top(keys, count, pitch, bar, end_of_ties(keys, count, bar, ties))
         _weigh(weights, kept, peak, temperature)
         mass = _mass_from(keys, weights, kept, bar)
         if top_p < 1:
