@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.panels import HUGE_PAGE, aligned_bytes
+from .._memory import HUGE_PAGE, aligned_bytes
 
 _LEAST_BYTES = 4 << 20  # NumPy asks for huge pages from here on, and only those are cheap to lend
 

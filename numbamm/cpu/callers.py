@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numba import njit, objmode
 
+from .._memory import aligned_zeros
 from . import pool, prange, scheduler
-from .memory import aligned_zeros, named_words
 from .plan import Plan
 from .scheduler import FIRST_ARGUMENT, LINE, NULL, POOL, SCRATCH, WORK, new_bases, words_at
 from .simd import as_address
 from .simd.lowering import clear_python_error
-from .simd.system import atomic_swap, call_address
+from .simd.system import atomic_swap, call_address, named_words
 
 # The state is a line that has the address of the pool's generation, and then one for each caller.
 _CALLERS = pool.MAX_THREADS

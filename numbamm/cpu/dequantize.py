@@ -9,10 +9,10 @@ from numba import njit
 from .._integers import ceildiv
 from ..formats.layout import Layout
 from ..formats.panels import PANEL_ROWS, panel_block_bytes
-from .floats import DTYPE_CODES, transpose_floats, typed, write_floats
+from .floats import DTYPE_CODES, copy, transpose_floats, typed
 from .kernel import Task, kernel
 from .plan import Plan
-from .simd import Bytes, Floats, Int64s, Pointer, Value, as_address, loop, tile
+from .simd import Bytes, Floats, Int64s, Pointer, Value, loop, maximum, minimum, tile, when
 from .strips import LANES, STRIPS, Strip
 
 _TASK_WEIGHTS = 1 << 16
@@ -48,20 +48,34 @@ def block_decoder(layout: Layout) -> Any:
     return decode
 
 
-@tile
-def _scatter(
-    source: Pointer, order: Pointer, out: Pointer, dtype_code: Value, start: Value, count: Value
-) -> None:
-    for floats in typed(out, dtype_code):
-        for i in loop(count):
-            floats[start + order[i]] = source[i]
-
-
 @kernel
 def _dequantize(layout: Layout) -> Task:
     """Decodes each block of a panel, transposes it, and writes its rows, in `order` if not null."""
     size, block_bytes = layout.block_size, panel_block_bytes(layout)
     decode = block_decoder(layout)
+
+    @tile
+    def write(
+        source: Pointer,
+        order: Pointer,
+        out: Pointer,
+        dtype_code: Value,
+        top: Value,
+        rows: Value,
+        left: Value,
+        columns: Value,
+    ) -> None:
+        """A decoded block, whose corner is at `top` and `left`. It may overhang `out`."""
+        first, stop = maximum(top, 0), minimum(top + PANEL_ROWS, rows)
+        count = minimum(columns - left, size)
+        for floats in typed(out, dtype_code):
+            with when(order.is_null()):
+                for row in loop(stop, start=first):
+                    copy(source + (row - top) * size, floats + row * columns + left, count)
+            with when(~order.is_null()):
+                for row in loop(stop, start=first):
+                    for i in loop(count):
+                        floats[row * columns + order[left + i]] = source[(row - top) * size + i]
 
     @njit
     def task(
@@ -83,13 +97,6 @@ def _dequantize(layout: Layout) -> Task:
             for block in range(blocks):
                 decode(panels + (panel * blocks + block) * block_bytes, by_column)
                 transpose_floats(by_column, by_row, size, PANEL_ROWS)
-                left = block * size
-                for row in range(max(top, 0), min(top + PANEL_ROWS, rows)):
-                    count = min(size, columns - left)
-                    source, start = by_row + (row - top) * size, row * columns
-                    if as_address(order):
-                        _scatter(source, order + left, out, dtype_code, start, count)
-                    else:
-                        write_floats(source, out, dtype_code, start + left, count)
+                write(by_row, order, out, dtype_code, top, rows, block * size, columns)
 
     return task

@@ -7,13 +7,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._arrays import FLOAT32, Strided
+from .._arrays import FLOAT16, FLOAT32, Strided
+from .._memory import aligned_zeros
 from ..formats.matrix import Quantized
 from ..formats.storage import Storage
 from . import dense
+from .copies import plan_conversion
 from .dequantize import plan_dequantize
 from .experts import Stack, plan_experts, plan_mixing, plan_routing
-from .memory import aligned_zeros
 from .plan import Plan, arguments
 from .pool import thread_count
 from .qmatmul import Product, plan_product
@@ -28,14 +29,15 @@ from .transformer.ring import Rings
 from .transformer.rows import plan_norm, plan_rotation
 
 Storage.packer = pack_rows  # `formats` lies below the kernels, so it is handed this one
+_SLOW_CASTS = (FLOAT16, FLOAT32), (FLOAT32, FLOAT16)  # NumPy makes these an element at a time
 
 
 class _Experts:
-    """Matrices, with their table for each way of multiplying that has been asked for."""
+    """Matrices by number, and their table for the last way of multiplying that was asked for."""
 
     def __init__(self, matrices: dict[int, Any]) -> None:
         self.matrices = matrices
-        self.stacks: dict[tuple[Any, ...], Stack] = {}
+        self.last: tuple[object, Stack] | None = None
 
 
 class CpuDevice:
@@ -54,8 +56,12 @@ class CpuDevice:
         return np.empty(shape, dtype)
 
     def put(self, array: Any, dtype: DTypeLike) -> Any:
-        if array.dtype == dtype:
+        if array.dtype is dtype or array.dtype == dtype:
             return array if array.flags.c_contiguous else array.copy()
+        if (array.dtype, dtype) in _SLOW_CASTS and array.flags.c_contiguous:
+            out = np.empty(array.shape, dtype)
+            plan_conversion(out.size, array.dtype, out.dtype)(array, out)
+            return out
         with np.errstate(all="ignore"):
             return array.astype(dtype, order="C")
 
@@ -144,13 +150,14 @@ class CpuDevice:
         if not isinstance(stack, _Experts):
             chosen = range(count) if used is None else used.tolist()
             stack = _Experts({n: _expert(stack, count, n) for n in chosen})
-        if (key := (dtype, scale, exact, has_bias)) not in stack.stacks:
+        last, key = stack.last, (dtype, scale, exact, has_bias)
+        if last is None or last[0] != key:
             product = functools.partial(
                 self.linear, dtype=dtype, scale=scale, exact=exact, has_bias=has_bias
             )
-            stack.stacks[key] = Stack(stack.matrices, count, product)
+            stack.last = last = key, Stack(stack.matrices, count, product)
         most = rows // share if used is None else rows + 1 - len(used)
-        return plan_experts(stack.stacks[key], rows, share, most, dtype.itemsize)
+        return plan_experts(last[1], rows, share, most, dtype.itemsize)
 
     def dequantize(self, matrix: Quantized, dtype: np.dtype[Any]) -> Plan:
         (layout, panels, *sizes), order = matrix.panel_rows(), matrix.storage.order

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from .._memory import aligned_zeros
 from . import pool, scheduler
-from .memory import aligned_zeros
 
 
 class OpenMp(threading.local):

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 from numpy.typing import NDArray
 
 from .._integers import round_up
-from ..formats.panels import aligned_bytes
+from .._memory import CACHE_LINE, aligned_bytes
 from . import pool, scheduler
-from .memory import CACHE_LINE
 from .scheduler import NULL
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._interrupts import uninterrupted
-from ..formats.panels import HUGE_PAGE, aligned_bytes
+from .._memory import HUGE_PAGE, aligned_bytes
 from . import scheduler
 from .compiler import Entry, entry_address
 from .cores import usable_cores

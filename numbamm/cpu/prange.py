@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit, objmode, types
 
-from .memory import named_words
 from .pool import MAX_THREADS
 from .simd.lowering import bracket_parallel_calls, clear_python_error
-from .simd.system import atomic_add, atomic_load
+from .simd.system import atomic_add, atomic_load, named_words
 
 # Marks lie in CPython's thread-specific storage, which any thread can use without the GIL.
 _new_key = ctypes.PYFUNCTYPE(ctypes.c_ssize_t)(("PyThread_tss_alloc", ctypes.pythonapi))

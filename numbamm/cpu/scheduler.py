@@ -21,7 +21,7 @@ from .simd import (
     tile,
     when,
 )
-from .simd.system import atomic_add, atomic_load, atomic_swap, call_address, relax
+from .simd.system import atomic_add, atomic_load, atomic_swap, call_address, item_fields, relax
 
 # A plan's words are its jobs' in order, and then a 0. A job's words are these, a base and an offset
 # for each array, and then its numbers.
@@ -53,11 +53,11 @@ def _bases_in(objects: Value) -> Pointer:
     These are the reads that C's `PyTuple_GET_ITEM` and `PyArray_DATA` make. Asking for an address
     in Python takes a microsecond an array, which is more than a small kernel does.
     """
-    items, bases = pointer_at(objects + tuple.__basicsize__, np.intp), stack(np.int64, MAX_BASES)
+    bases, none = stack(np.int64, MAX_BASES), address_of(item_fields(objects, NULL))
     for place in loop(pointer_at(objects + object.__basicsize__, np.intp)[0]):
-        bases[place] = constant(0, np.intp)
-        with when(items[place] != items[NULL]):
-            bases[place] = pointer_at(items[place] + object.__basicsize__, np.intp)[0]
+        bases[place], fields = constant(0, np.intp), item_fields(objects, place)
+        with when(address_of(fields) != none):
+            bases[place] = fields[0]
     return bases
 
 

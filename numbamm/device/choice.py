@@ -28,9 +28,12 @@ def device_for(call: str, *operands: Any, resident: Any = None) -> Device:
 
     `resident` is one of our own objects, with a `_device_id`.
     """
-    is_on_host = resident is None or resident._device_id is None
-    if is_on_host and not blocks and _ON_HOST.issuperset(map(type, operands)):
-        return CPU
+    if not blocks and (resident is None or resident._device_id is None):
+        for value in operands:
+            if type(value) not in _ON_HOST:
+                break
+        else:
+            return CPU
     numbers = {gpu_of(value) for value in (resident, *operands)} - {None}
     device = blocks[thread][-1] if (thread := threading.get_ident()) in blocks else None
     if device:

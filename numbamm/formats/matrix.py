@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._integers import round_up
-from .panels import PANEL_ROWS, PanelRows, aligned_bytes, empty_panels
+from .._memory import CACHE_LINE, aligned_bytes
+from .panels import PANEL_ROWS, PanelRows, empty_panels
 from .storage import Storage, panel_range
 
 _ARENA_BYTES = 256 << 20  # what is left unused takes no memory
-_CACHE_LINE = 64
 
 
 class Quantized(NamedTuple):
@@ -58,7 +58,7 @@ class Arena:
         return Quantized(storage, first.first_row % PANEL_ROWS, rows, first.columns)
 
     def _take(self, nbytes: int) -> NDArray[np.uint8]:
-        step = round_up(nbytes, _CACHE_LINE)
+        step = round_up(nbytes, CACHE_LINE)
         if step > len(self._free):
             self._free = aligned_bytes(max(step, _ARENA_BYTES))
         room, self._free = self._free[:nbytes], self._free[step:]

@@ -14,12 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._integers import ceildiv
+from .._memory import aligned_bytes
 from .blocks import Word, interleave
 from .layout import Layout
 
 PANEL_ROWS = 16
-_CACHE_LINE = 64
-HUGE_PAGE = 2 << 20
 _PARTS = {1: "bytes", 2: "halves", 4: "words"}  # the parts of a panel's record, by element size
 
 
@@ -35,13 +34,6 @@ class PanelRows(NamedTuple):
 
 def panel_block_bytes(layout: Layout) -> int:
     return PANEL_ROWS * layout.block_bytes
-
-
-def aligned_bytes(count: int, boundary: int = _CACHE_LINE) -> NDArray[np.uint8]:
-    """Uninitialised bytes that start on a cache line, or on a multiple of `boundary`."""
-    raw = np.empty(count + boundary, np.uint8)
-    start = -raw.ctypes.data % boundary
-    return raw[start : start + count]
 
 
 def empty_panels(layout: Layout, rows: int, blocks: int) -> NDArray[np.void]:

@@ -89,6 +89,11 @@ class Storage:
             storage.panels(0, len(data))
         return storage
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether all rows are in panels."""
+        return self._source is None
+
     def take(self, rows: NDArray[np.intp]) -> "Storage":
         """A copy of some rows."""
         return self.from_blocks(self.layout, self.blocks(rows), self.group_size, self.order)

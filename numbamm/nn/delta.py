@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._arrays import FLOAT32, native
+from .._integers import ceildiv
+from ..device.choice import CPU
+from ..device.host import survival_sums
 from ..formats.families import WHOLE_SPANS
 from ..ops.array import QuantizedArray
 from ..ops.quantize import quantize
@@ -13,7 +17,7 @@ from .weights import Weight, host_floats, rounded_sum, working_dtype
 
 # A change survives if the weights move this far along it, and end up this close to their goal.
 _LEAST_KEPT, _MOST_ERROR = 0.9, 0.5
-_STEP = 8192  # weights that are compared at once: they stay in the cache, and BLAS uses one thread
+_BLOCK = 1 << 19  # weights that are decoded at once, so that they stay in the cache
 
 
 def add_delta(
@@ -26,14 +30,14 @@ def add_delta(
     group_size: int | None,
 ) -> Weight:
     """`weight + delta` on the host, in `format` or else stored as `weight` is."""
-    old = host_floats(weight, working_dtype(weight, delta))
-    total = rounded_sum(old.copy(), delta, old.dtype)
+    working = working_dtype(weight, delta)
+    total = rounded_sum(host_floats(weight, working), delta, working)
     has_options = any(option is not None for option in (importance, bits, group_size))
     new: Weight
     if format is not None and format != "float32":
         return quantize(total, format, importance=importance, bits=bits, group_size=group_size)
     if isinstance(weight, QuantizedArray) and format is None:
-        if not has_options and not delta.any():
+        if not has_options and not any(map(np.any, delta)):
             return weight  # quantizing again could move weights that were to stay
         new = _quantized_like(call, weight, total, importance, bits, group_size)
     elif has_options:
@@ -43,11 +47,11 @@ def add_delta(
     else:
         dtype = np.float32 if format or isinstance(weight, QuantizedArray) else weight.dtype
         new = rounded_sum(total, None, np.dtype(dtype))
-        if not np.isfinite(new).all():
+        if not np.isfinite(CPU.put(new, working)).all():  # NumPy is slow on 16-bit floats
             raise ValueError(f"{call}: weight + delta must be finite in {new.dtype}")
         if new.itemsize > 2:  # as fine as the products themselves
             return new
-    _check_survival(call, old, new, delta)
+    _check_survival(call, total, new, delta)
     return new
 
 
@@ -71,15 +75,20 @@ def _quantized_like(
     return quantize(total, weight.format, importance=importance, bits=bits, group_size=group_size)
 
 
-def _check_survival(call: str, old: NDArray[Any], new: Weight, delta: NDArray[Any]) -> None:
-    """A change of less than half a step leaves a weight where it was."""
-    sums = np.zeros(3)
-    flat = [array.reshape(-1) for array in (old, host_floats(new, old.dtype), delta)]
-    for start in range(0, old.size, _STEP):
-        before, after, wanted = (array[start : start + _STEP] for array in flat)
-        missed, wanted = (after - before).astype(np.float64), wanted.astype(np.float64)
-        missed -= wanted
-        sums += wanted.dot(wanted), missed.dot(wanted), missed.dot(missed)
+def _check_survival(call: str, total: NDArray[Any], new: Weight, delta: NDArray[Any]) -> None:
+    """A change of less than half a step leaves a weight where it was. `new` is `total`, rounded."""
+    delta = CPU.put(delta, native(delta.dtype))
+    if isinstance(new, QuantizedArray):
+        sums, (rows, columns) = np.zeros(3), new._matrix.shape
+        step = ceildiv(_BLOCK, columns or 1)
+        block = np.empty((min(step, rows), columns), FLOAT32)
+        for top in range(0, rows if columns else 0, step):
+            part = new._matrix.part(top, min(step, rows - top))
+            CPU.dequantize(part, FLOAT32)(block)
+            others = (each.reshape(rows, columns)[top : top + step] for each in (total, delta))
+            sums += survival_sums(block, *others)
+    else:
+        sums = survival_sums(new, total, delta)
     size, along, squares = sums.tolist()
     if not size:
         return

@@ -66,14 +66,15 @@ def swiglu(x: ArrayLike) -> NDArray[Any]:
     array([ 0., 60.], dtype=float32)
     """
     values = as_rows("swiglu", "x", x, "2 * D")
-    if values.shape[-1] % 2:
-        raise ValueError(f"swiglu: x's last axis must be even, got shape {values.shape}")
-    width = values.shape[-1] // 2
+    shape = values.shape
+    if shape[-1] % 2:
+        raise ValueError(f"swiglu: x's last axis must be even, got shape {shape}")
+    width = shape[-1] // 2
     with device_for("swiglu", x) as device:
-        out = device.empty((*values.shape[:-1], width), FLOAT32)
-        if out.size:
+        out = device.empty((*shape[:-1], width), FLOAT32)
+        if size := out.size:
             both = device.put(values, FLOAT32)
-            device.gate(out.size // width, width, 2 * width, "silu")(both, both[..., width:], out)
+            device.gate(size // width, width, 2 * width, "silu")(both, both[..., width:], out)
         return result_like(device, out, values)
 
 

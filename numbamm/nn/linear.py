@@ -93,6 +93,7 @@ class _Layer:
         x = as_floats(call, "x", x)
         chosen = check_routes(call, x.shape, indices, weight.shape)
         device, (stack, bias) = device_for(call, x, weight, self._bias), self._operands(call)
+        stack = weight if isinstance(weight, QuantizedArray) else stack
         result = project_experts(
             device, operand(call, "x", x), chosen, stack, weight.shape, bias, exact=self._exact
         )

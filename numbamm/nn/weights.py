@@ -37,7 +37,10 @@ def to_floats(weight: Weight, dtype: np.dtype[Any]) -> Array:
         return dequantize(weight, dtype)
     with _device_holding(weight) as device:
         source = operand(_CALL, "weight", weight)
-        device.fill(out := device.empty(source.shape, dtype), source)
+        if source.dtype == dtype:
+            device.fill(out := device.empty(source.shape, dtype), source)
+        else:
+            out = device.put(source, dtype)
         floats: Array = device.deliver(out, source)
         return floats
 
@@ -49,8 +52,11 @@ def host_floats(weight: Weight, dtype: np.dtype[Any]) -> Array:
 
 
 def rows_of(weight: Weight, rows: NDArray[np.intp], dtype: np.dtype[Any]) -> Array:
-    if isinstance(weight, np.ndarray | QuantizedArray):
-        return to_floats(weight[rows], dtype)
+    if isinstance(weight, QuantizedArray):
+        return dequantize(weight[rows], dtype)
+    if isinstance(weight, np.ndarray):
+        floats: Array = CPU.put(weight[rows], dtype)
+        return floats
     with _device_holding(weight) as device:
         table = device.put(operand(_CALL, "weight", weight), weight.dtype)
         out = device.empty((*rows.shape, table.shape[1]), dtype)

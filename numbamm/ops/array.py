@@ -41,6 +41,7 @@ class QuantizedArray:
     __slots__ = (
         "__weakref__",
         "_device_id",
+        "_experts",
         "_first_row",
         "_header",
         "_last_product",
@@ -57,6 +58,7 @@ class QuantizedArray:
     _shape: tuple[int, ...]
     _matrix: Quantized  # all of its rows, as devices take them
     _last_product: tuple[object, Callable[[Any], NDArray[Any]]] | None  # `qmatmul` keeps it
+    _experts: Any  # the CPU's stack of its matrices, which `gather_qmatmul` keeps
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a QuantizedArray with quantize, load or QuantizedArray.from_blocks")
@@ -66,7 +68,7 @@ class QuantizedArray:
         array = object.__new__(cls)
         array._storage, array._shape, array._first_row = storage, shape, first_row
         array._matrix = Quantized(storage, first_row, math.prod(shape[:-1]), shape[-1])
-        array._last_product = array._header = None
+        array._last_product = array._header = array._experts = None
         array._device_id = None if isinstance(storage, Storage) else storage.device_id
         return array
 

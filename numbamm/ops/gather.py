@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._arrays import native
 from .._checks import check_type, flag, real_number
-from ..device.choice import device_for, on_host
+from ..device.choice import CPU, device_for, on_host
 from ..device.protocol import Device, Matrix
 from .arguments import Array, as_indices, float_operand, real_operand
 from .array import QuantizedArray
@@ -71,7 +71,7 @@ def gather_qmatmul(
     device = device_for(_CALL, x, indices, out, bias, resident=q)
     rows = float_operand(_CALL, "x", x)
     experts = check_routes(_CALL, rows.shape, indices, q.shape)
-    return project_experts(device, rows, experts, q._matrix, q.shape, biases, out, factor, exact)
+    return project_experts(device, rows, experts, q, q.shape, biases, out, factor, exact)
 
 
 def check_routes(
@@ -96,7 +96,7 @@ def project_experts(
     device: Device,
     x: Array,
     indices: NDArray[np.intp],
-    stack: Matrix,
+    weights: QuantizedArray | Array,
     shape: tuple[int, ...],
     bias: Array | None,
     out: Any = None,
@@ -113,7 +113,7 @@ def project_experts(
             return device.fill(result, sums[indices] + 0.0 * scale)
         share, used = indices.size * columns // x.size, np.flatnonzero(np.bincount(indices.ravel()))
         plan = device.experts(
-            *(stack, count, indices.size, share, dtype),
+            *(_stack(device, weights), count, indices.size, share, dtype),
             scale=scale,
             exact=exact,
             has_bias=bias is not None,
@@ -122,3 +122,15 @@ def project_experts(
         plan(x, indices.ravel(), offsets, result)
 
     return run_product(_CALL, device, multiply, x, bias, (*indices.shape, width), out)
+
+
+def _stack(device: Device, weights: QuantizedArray | Array) -> Matrix:
+    """Listing experts takes as long as multiplying a token, so the CPU's list is kept.
+
+    It is made only once none of them waits in a file, as it loads them all.
+    """
+    if not isinstance(weights, QuantizedArray):
+        return weights
+    if device is CPU and not weights._experts and weights._storage.is_loaded:
+        weights._experts = device.stack(weights._matrix, len(weights))
+    return (device is CPU and weights._experts) or weights._matrix

@@ -121,6 +121,27 @@ def test_sampling_takes_each_row_by_its_own_settings():
     assert np.isnan(rules[:, 3]).tolist() == [False, False, False, True]
 
 
+@pytest.mark.parametrize("place", [0, 4999, 10_006])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_sampling_sees_every_logit_of_a_long_row(rng, place, temperature):
+    logits = np.tile(rng.standard_normal(10_007, np.float32), (5, 1))
+    logits[3:] = -np.inf
+    logits[:4, place] = 99, np.nan, np.inf, -99
+    rules = np.tile([temperature, 40, 1, 0.5], (5, 1))
+    CPU.sample(5, 10_007)(logits, rules, tokens := np.empty(5, np.int64))
+    assert tokens.tolist() == [place, 0, 0, place, 0]
+    assert np.isnan(rules[:, 3]).tolist() == [False, True, True, False, True]
+
+
+def test_float16_is_cast_as_numpy_casts_it(rng):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    assert_array_equal(CPU.put(halves, FLOAT32), halves.astype(FLOAT32), strict=True)
+    bits = rng.integers(1 << 32, size=50_001, dtype=np.uint32)
+    for floats in bits.view(FLOAT32), (bits & ~np.uint32(0xFFF)).view(FLOAT32):  # and with ties
+        with np.errstate(all="ignore"):
+            assert_array_equal(CPU.put(floats, np.float16), floats.astype(np.float16), strict=True)
+
+
 @pytest.mark.parametrize("normalise", [False, True])
 def test_routing(rng, normalise):
     logits = rng.integers(-9, 9, (40, 13)).astype(np.float32)

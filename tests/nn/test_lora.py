@@ -56,6 +56,24 @@ def test_a_small_adapter_is_never_rounded_away(rng, kind, scale):
     assert_allclose(change, scale * b @ a, atol=3e-7)
 
 
+@pytest.mark.parametrize("kind", ["q4_0", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["<f2", ">f4", "<f8"])
+def test_a_refusal_measures_every_weight(rng, kind, dtype):
+    """The weights are ragged experts, and more than are decoded at once."""
+    weight = rng.normal(size=(3, 700, 301))
+    base = nmm.Linear(nmm.quantize(weight, kind) if kind == "q4_0" else weight.astype(kind))
+    step = {"q4_0": 0.3, "float16": 5e-4, "bfloat16": 4e-3}[kind]
+    sizes = np.linspace(0, step, 2100).reshape(3, 700, 1)
+    delta = np.asfortranarray(rng.normal(size=weight.shape) * sizes * 0.4, dtype)
+    old, wanted = base.dequantize(np.float64), delta.astype(np.float64)
+    new = nmm.quantize(old + wanted, kind) if kind == "q4_0" else (old + wanted).astype(kind)
+    moved = np.asarray(new, np.float64) - old
+    kept = (moved * wanted).sum() / (wanted * wanted).sum()
+    error = np.linalg.norm(moved - wanted) / np.linalg.norm(wanted)
+    with pytest.raises(ValueError, match=f"{kept:.0%} of it .* error {error:.1f} times"):
+        base.with_delta(delta)
+
+
 def test_an_untrained_adapter_changes_nothing(rng):
     base = nmm.Linear(nmm.quantize(rng.normal(size=(16, 64)), "q4_0"))
     assert LoraLinear(base, np.ones((4, 64)), np.zeros((16, 4))).merge().weight is base.weight

@@ -1,3 +1,4 @@
+import itertools
 import tracemalloc
 
 import ml_dtypes
@@ -85,6 +86,26 @@ def test_out_over_rows_that_slots_share(rng, q):
     x, indices = out[:, 0], np.array([[3, 2], [1, 0]])
     expected = slot_by_slot(x, q, indices)
     np.testing.assert_array_equal(nmm.gather_qmatmul(x, q, indices, out), expected)
+
+
+def test_one_array_serves_calls_of_every_kind(rng, q, set_threads):
+    x, bias = rng.normal(size=(9, 40)), rng.normal(size=(4, 40))
+    kinds = {}, {"scale": 2}, {"bias": bias}, {"exact": True}, {}
+    for threads, dtype, options in itertools.product([1, 3], [np.float32, np.float16], kinds):
+        set_threads(threads)
+        rows, indices = x.astype(dtype), rng.integers(4, size=(9, 2))
+        expected = slot_by_slot(rows, q, indices, **options)
+        assert np.array_equal(nmm.gather_qmatmul(rows, q, indices, **options), expected)
+
+
+def test_experts_wait_in_their_file_until_they_are_used(rng, tmp_path):
+    q = nmm.quantize(rng.normal(size=(3, 512, 1024)), "q8_0")
+    nmm.save(tmp_path / "experts.gguf", {"w": q})
+    mapped, x = nmm.load(tmp_path / "experts.gguf")["w"], rng.normal(size=(1, 1024))
+    for indices, is_loaded in ([[2]], False), ([[2]], False), ([[0, 1]], True), ([[1, 2]], True):
+        expected = slot_by_slot(x, q, np.array(indices))
+        assert np.array_equal(nmm.gather_qmatmul(x, mapped, indices), expected)
+        assert mapped._storage.is_loaded == is_loaded
 
 
 def test_copies_no_weights():

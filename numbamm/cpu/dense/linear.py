@@ -13,7 +13,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ..._integers import ceildiv, round_up
-from ...formats.panels import aligned_bytes
+from ..._memory import aligned_bytes
 from ..kernel import Task, kernel
 from ..plan import Plan, arguments
 from ..simd import Bytes, Pointer, Value, Var, as_address, loop, minimum, where

@@ -1,8 +1,9 @@
 """The tuning numbers. Depths are in words: one element, or several narrow ones in 32 bits."""
 
+from ..._memory import CACHE_LINE
 from ..simd import isa
 
-LINE = 64  # bytes in a cache line
+LINE = CACHE_LINE
 CACHE_WAY = 4096  # rows that lie a multiple of this apart compete for one set of the first cache
 _IS_WIDE = isa.vector_bytes == LINE  # AVX-512 is tuned on Zen 5, and the rest on Zen 3
 

@@ -9,6 +9,7 @@ from numba import njit
 from ..kernel import Task, kernel
 from ..plan import Plan
 from ..simd import Bytes, Int64s, Pointer, Value, pointer_at, tile
+from ..simd.system import item_fields
 
 # The words of NumPy's `PyArrayObject` after the object's header. They are part of its ABI.
 _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
@@ -31,26 +32,20 @@ def describe(objects: tuple[Any, ...]) -> bytes | None:
 @tile
 def data_address(objects: Value, place: Value) -> Value:
     """`PyArray_DATA(PyTuple_GET_ITEM(objects, place))`, for a tuple's id."""
-    address: Value = _fields(objects, place)[_DATA]
+    address: Value = item_fields(objects, place)[_DATA]
     return address
-
-
-def _fields(objects: Value, place: Value) -> Pointer:
-    """An item's words after its header, whose last word is its type."""
-    item = pointer_at(objects + tuple.__basicsize__, np.intp)[place]
-    return pointer_at(item + object.__basicsize__, np.intp)
 
 
 @tile
 def _type_of(objects: Value, place: Value) -> Value:
-    kind: Value = _fields(objects, place)[-1]
+    kind: Value = item_fields(objects, place)[-1]
     return kind
 
 
 @tile
 def _header(objects: Value, place: Value) -> tuple[Value, Value, Value, Pointer]:
     """Whether an array is contiguous and native, its dtype's number, its ndim and its shape."""
-    fields = _fields(objects, place)
+    fields = item_fields(objects, place)
     # A `PyArray_Descr` has a pointer; a byte each of kind, char, byte order and flags; its number.
     dtype = pointer_at(fields[_DTYPE] + object.__basicsize__ + 8, np.uint8)
     flags, ndim = ((fields + word).cast(np.int32)[0].to(np.int64) for word in (_FLAGS, _NDIM))

@@ -3,8 +3,8 @@
 import numpy as np
 from numba import njit
 
+from ..._memory import CACHE_LINE
 from ...codegen.values import from_lanes
-from ..memory import CACHE_LINE
 from ..simd import Int64s, Pointer, Value, minimum
 from .keys import Keys, lanes_of, word_dtype
 

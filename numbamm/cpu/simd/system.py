@@ -1,11 +1,15 @@
-"""What threads need below Numba's level: atomic operations and calls through an address."""
+"""What threads need below Numba's level: atomics, shared words, and reads and calls as in C."""
 
+from typing import Any
+
+import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
+from numpy.typing import NDArray
 
 from ...codegen.values import Value, builder, ir_type
 from .bridge import tile
-from .memory import Pointer
+from .memory import ADDRESS, Pointer, pointer_at
 from .select import isa
 
 _ORDER = "seq_cst"
@@ -45,3 +49,22 @@ def call_address(function: Value, first: Value, second: Value, third: Value) -> 
     signature = ir.FunctionType(ir.VoidType(), [ir_type(np.intp)] * 3)
     arguments = [value.to(np.intp).ir for value in (first, second, third)]
     builder().call(builder().inttoptr(function.ir, signature.as_pointer()), arguments)
+
+
+def named_words(name: str, words: NDArray[np.int64]) -> Any:
+    """A tile that points to an array. It goes by name, so that users can cache their functions."""
+    llvm.add_symbol(name, words.ctypes.data)
+
+    @tile
+    def pointer() -> Pointer:
+        module = builder().module
+        symbol = module.globals.get(name) or ir.GlobalVariable(module, ir.IntType(64), name)
+        return Pointer(builder().bitcast(symbol, ADDRESS), np.int64)
+
+    return pointer
+
+
+def item_fields(objects: Value, place: Value | int) -> Pointer:
+    """The words of a tuple's item after its header, whose last is its type. `objects` is an id."""
+    item = pointer_at(objects + tuple.__basicsize__, np.intp)[place]
+    return pointer_at(item + object.__basicsize__, np.intp)

@@ -16,10 +16,10 @@ import numpy as np
 from numba import njit
 
 from ..._integers import ceildiv, round_up
+from ..._memory import CACHE_LINE
 from ...codegen.values import from_lanes
 from ..copies import share_rows
 from ..kernel import Task, kernel
-from ..memory import CACHE_LINE
 from ..plan import WORK, Plan, arguments
 from ..simd import (
     Floats,

@@ -12,8 +12,8 @@ import numpy as np
 from numba import njit
 
 from ..._integers import ceildiv, round_up
+from ..._memory import aligned_zeros
 from ..kernel import Task, kernel
-from ..memory import aligned_zeros
 from ..simd import (
     Bytes,
     Floats,
