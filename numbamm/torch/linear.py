@@ -97,6 +97,15 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.quantized.format!r}"
 
+    def named_modules(self, memo: Any = None, prefix: str = "", *args: Any, **options: Any) -> Any:
+        # Only here does a layer learn where it is. PEFT walks a model as soon as it adapts it.
+        if "modules_to_save" in prefix.split("."):
+            raise RuntimeError(
+                f"PEFT is to train {prefix!r}, but it is quantized and would never change. Give"
+                " its name in quantize_'s skip=."
+            )
+        return super().named_modules(memo, prefix, *args, **options)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """What `to`, `float` and their like call."""
         converted = fn(torch.empty(0, dtype=self._dtype, device="cpu"))

@@ -72,3 +72,16 @@ def test_the_head_that_peft_trains_stays_dense():
     model = peft.get_peft_model(model, config)
     model(TOKENS[:1], labels=torch.tensor([1])).loss.backward()
     assert model.score.modules_to_save.default.weight.grad.any()
+
+
+@pytest.mark.parametrize(("saved", "skip"), [("c_fc", "*.c_fc"), ("mlp", "*.mlp.*")])
+def test_peft_is_never_left_to_train_a_quantized_weight(saved, skip):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], modules_to_save=[saved])
+    with pytest.raises(RuntimeError, match=r"PEFT is to train .*c_fc.* skip="):
+        peft.get_peft_model(quantize_(tiny("gpt2"), "q4_0"), config)
+    model = peft.get_peft_model(quantize_(tiny("gpt2"), "q4_0", skip=[skip]), config)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    trained = [p for name, p in model.named_parameters() if ".modules_to_save." in name]
+    assert any(p.ndim == 2 and p.grad.any() for p in trained)
