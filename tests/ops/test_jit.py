@@ -109,6 +109,38 @@ def test_the_options_of_qmatmul(rng):
     fails_alike(njit(lambda g, q: nmm.matmul(g, q, scale="2")), x, q)
 
 
+def test_none_is_no_array_and_no_number():
+    x, q = np.ones((2, 64), np.float32), nmm.quantize(np.ones((8, 64)), "q8_0")
+    fails_alike(nearest, None, q, 1)
+    fails_alike(njit(lambda a: nmm.top_k(a, 1)), None)
+    fails_alike(njit(lambda a, k: nmm.top_k(a, k)), x, None)
+    fails_alike(njit(lambda x, q, exact: nmm.qmatmul(x, q, exact=exact)), x, q, None)
+    fails_alike(njit(lambda q, dtype: nmm.dequantize(q, dtype)), q, None)
+    with pytest.raises(TypeError, match="a must be an array"):
+        product(None, x)
+
+
+@pytest.mark.slow
+def test_an_out_or_a_bias_of_the_wrong_kind():
+    x, q = np.ones((2, 64), np.float32), nmm.quantize(np.ones((64, 64)), "q8_0")
+    forward = njit(lambda x, q, out, bias: nmm.qmatmul(x, q, out, bias=bias))
+    for out, bias in (x.astype(np.float64), None), (x[0].copy(), None), (None, x[:1]):
+        fails_alike(forward, x, q, out, bias)
+    fails_alike(njit(lambda g, q, out: nmm.matmul(g, q, out)), x, q, x.astype(np.float64))
+
+
+@pytest.mark.slow
+def test_a_quantized_array_times_columns(rng):
+    q = nmm.quantize(rng.standard_normal((20, 64)), "q8_0")
+    v = rng.standard_normal((2, 64, 3), np.float32)
+    same(njit(lambda q, v: q @ v), q, v[0, :, 0])
+    same(product, q, v)
+    fails_alike(product, q, v[:, 1:].copy())
+    into = njit(lambda q, v, out: nmm.matmul(q, v, out, scale=2.0).copy())
+    same(into, q, v, np.empty((2, 20, 3), np.float32))
+    fails_alike(into, q, v, np.empty((2, 3, 20), np.float32))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b"), [((5, 9), (9, 4)), ((9,), (9,)), ((2, 1, 5, 9), (3, 9, 4)), ((3, 5, 9), (9,))]
@@ -135,7 +167,8 @@ def test_the_options_of_matmul_and_top_k(rng):
     for axis, mode in (0, "smallest"), (1, "largest"):
         same(select, a, axis, mode)
     fails_alike(select, a, 2, "largest")
-    fails_alike(select, a, 0, "best")
+    with pytest.raises(ValueError, match="got 'best'"):
+        select(a, 0, "best")
 
 
 def test_an_array_comes_back_and_is_then_let_go(rng):

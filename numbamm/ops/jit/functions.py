@@ -26,6 +26,9 @@ from .overloads import annotated
 
 # ruff: noqa: RUF005  (Numba joins tuples only with `+`)
 
+_OPTIONAL_ARRAY = types.Array | types.NoneType
+_OPTIONAL_REAL = types.Float | types.Integer | types.NoneType
+
 
 def _site(*facts: Any) -> int:
     """A key's first word, for all that is known when a call is compiled."""
@@ -38,7 +41,8 @@ def _is_given(kind: Any) -> bool:
 
 
 def _require(call: str, name: str, kind: Any, wanted: Any, what: str) -> None:
-    if _is_given(kind) and not isinstance(kind, wanted):
+    """An argument that is left out comes as its default value, or as `Omitted`."""
+    if not isinstance(kind, wanted) and kind is not None and not isinstance(kind, types.Omitted):
         raise TypeError(f"{call}: in @njit code, {name} must be {what}, got {kind}")
 
 
@@ -73,6 +77,18 @@ def _bounds(array: Any) -> tuple[int, int]:
     return low, high + array.itemsize
 
 
+def _result(out: Any, shape: Any, dtype: Any) -> Any:
+    """`out` or, if that is None, a new array. Whether `out` fits is left to the eager call."""
+
+
+@overload(_result)
+@annotated
+def _out_or_new(out: Any, shape: Any, dtype: Any) -> Any:
+    if _is_given(out):
+        return lambda out, shape, dtype: out
+    return lambda out, shape, dtype: np.empty(shape, dtype)
+
+
 def _is_plain(x: NDArray[Any], out: NDArray[Any]) -> bool:
     """Whether one plan does all of a product."""
     return bool(x.size and out.size and out.flags.c_contiguous) and not np.may_share_memory(x, out)
@@ -97,21 +113,24 @@ def _qmatmul(
     x: Any, q: Any, out: Any = None, bias: Any = None, scale: Any = None, exact: Any = False
 ) -> Any:
     _require_quantized("qmatmul", q)
-    for name, kind in ("x", x), ("out", out), ("bias", bias):
-        _require("qmatmul", name, kind, types.Array, "an array")
-    _require("qmatmul", "scale", scale, types.Float | types.Integer, "a real number")
+    _require("qmatmul", "x", x, types.Array, "an array")
+    for name, kind in ("out", out), ("bias", bias):
+        _require("qmatmul", name, kind, _OPTIONAL_ARRAY, "an array")
+    _require("qmatmul", "scale", scale, _OPTIONAL_REAL, "a real number")
     _require("qmatmul", "exact", exact, types.Boolean | bool, "True or False")
     if not x.ndim:
         raise ValueError("qmatmul: x must have shape (..., K), got ()")
     if _is_given(bias) and not isinstance(bias.dtype, types.Float | types.Integer):
         raise TypeError(f"qmatmul: bias must hold real numbers, got {bias.dtype}")
+    if _is_given(bias) and bias.ndim != 1:
+        raise ValueError(f"qmatmul: bias must have shape (N,), got {bias.ndim} axes")
     site = _site("qmatmul", x, q, out, bias)
 
     def implementation(
         x: Any, q: Any, out: Any = None, bias: Any = None, scale: Any = None, exact: Any = False
     ) -> Any:
         rows, (kind, weights) = np.ascontiguousarray(x), locate(q)
-        result = np.empty(x.shape[:-1] + q.shape[:1], x.dtype) if out is None else out
+        result = _result(out, x.shape[:-1] + q.shape[:1], x.dtype)
         offsets = None if bias is None else bias.astype(np.float64)
         biases = (0,) if bias is None else bias.shape
         options = _bits(scale), np.int64(exact), _overlap(rows, result)
@@ -133,6 +152,8 @@ def _eager_dequantize(q: Any, out: NDArray[Any]) -> Plan | None:
 @annotated
 def _dequantize(q: Any, dtype: Any = np.float32) -> Any:
     _require_quantized("dequantize", q)
+    if isinstance(dtype, types.NoneType):
+        raise TypeError("dequantize: in @njit code, dtype must be float32 or float64, got None")
     site = _site("dequantize", q, dtype)
 
     def implementation(q: Any, dtype: Any = np.float32) -> Any:
@@ -159,13 +180,18 @@ def _eager_matmul(
 @overload(matmul)
 @annotated
 def _matmul(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None) -> Any:
-    _require("matmul", "dtype", dtype, types.DTypeSpec, "a NumPy dtype")
-    _require("matmul", "scale", scale, types.Float | types.Integer, "a real number")
+    _require("matmul", "dtype", dtype, types.DTypeSpec | types.NoneType, "a NumPy dtype")
+    _require("matmul", "scale", scale, _OPTIONAL_REAL, "a real number")
+    _require("matmul", "out", out, _OPTIONAL_ARRAY, "an array")
     is_quantized = isinstance(b, QuantizedType) and not _is_given(dtype)
-    for name, kind in ("a", a), ("b", None if is_quantized else b), ("out", out):
-        _require("matmul", name, kind, types.Array, "an array")
+    if not is_quantized:
+        _require("matmul", "b", b, types.Array, "an array")
+    if is_quantized or _is_given(dtype) or not is_array(a):
+        _require("matmul", "a", a, types.Array, "an array")
     if not (a.ndim and b.ndim):
         raise ValueError("matmul: a and b need at least one axis")
+    if is_array(a):
+        return _times_columns(b, out)
     if is_quantized and b.is_transposed:
         return lambda a, b, out=None, dtype=None, scale=None: qmatmul(a, b.T, out, scale=scale)
     if is_quantized:
@@ -197,6 +223,22 @@ def _matmul(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = Non
     return implementation
 
 
+def _times_columns(v: Any, out: Any) -> Any:
+    """`q @ v`."""
+    if v.ndim == 1:
+        return lambda a, b, out=None, dtype=None, scale=None: qmatmul(b, a, out, scale=scale)
+    if not _is_given(out):
+        return lambda a, b, out=None, dtype=None, scale=None: np.swapaxes(
+            qmatmul(np.swapaxes(b, -1, -2), a, scale=scale), -1, -2
+        )
+
+    def into(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None) -> Any:
+        qmatmul(np.swapaxes(b, -1, -2), a, np.swapaxes(out, -1, -2), scale=scale)
+        return out
+
+    return into
+
+
 @native_call
 def _eager_backward(g: NDArray[Any], q: Any, out: NDArray[Any], scale: Any) -> Plan | None:
     matmul(g, q, out, scale=scale)
@@ -209,7 +251,7 @@ def _backward(site: int) -> Any:
         a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None
     ) -> Any:
         rows, (kind, weights) = np.ascontiguousarray(a), locate(b)
-        result = np.empty(a.shape[:-1] + b.shape[-1:], a.dtype) if out is None else out
+        result = _result(out, a.shape[:-1] + b.shape[-1:], a.dtype)
         options = _bits(scale), _overlap(rows, result)
         key = (site,) + kind + b.shape + a.shape + result.shape + result.strides + options
         _eager_backward(key, weights + (_address(rows), _address(result)), (rows, b, result, scale))
@@ -234,19 +276,18 @@ def _broadcast_shapes(first: Any, second: Any) -> Any:
 
 @overload(operator.matmul)
 @annotated
-def _times_quantized(x: Any, q: Any) -> Any:
-    return (lambda x, q: matmul(x, q)) if isinstance(q, QuantizedType) else None
+def _quantized_product(a: Any, b: Any) -> Any:
+    return (lambda a, b: matmul(a, b)) if is_array(a) or isinstance(b, QuantizedType) else None
 
 
 @native_call
 def _eager_top_k(
-    a: NDArray[Any], k: int, axis: int, mode: int, sort: bool, values: Any, indices: Any
+    a: NDArray[Any], k: int, axis: int, mode: Any, sort: bool, values: Any, indices: Any
 ) -> Plan | None:
-    name: Any = MODES[mode] if mode >= 0 else "another"
-    check_selection(a.shape, k, axis, name)
-    values[...], indices[...] = top_k(a, k, mode=name, sorted=sort)
+    check_selection(a.shape, k, axis, mode)
+    values[...], indices[...] = top_k(a, k, mode=mode, sorted=sort)
     has_plan = values.size and (a.dtype.kind in "iub" or a.dtype in FLOAT_DTYPES)
-    return CPU.top_k((a.dtype, a.shape, a.strides), k, name, sort) if has_plan else None
+    return CPU.top_k((a.dtype, a.shape, a.strides), k, mode, sort) if has_plan else None
 
 
 @overload(top_k, prefer_literal=True)
@@ -254,7 +295,7 @@ def _eager_top_k(
 def _top_k(a: Any, k: Any, axis: Any = -1, mode: Any = "largest", sorted: Any = True) -> Any:
     _require("top_k", "a", a, types.Array, "an array")
     _require("top_k", "k", k, types.Integer, "an integer")
-    _require("top_k", "axis", axis, types.Integer | int, "an integer")
+    _require("top_k", "axis", axis, types.Integer | types.NoneType | int, "an integer")
     _require("top_k", "mode", mode, types.StringLiteral | types.UnicodeType | str, "a string")
     _require("top_k", "sorted", sorted, types.Boolean | bool, "True or False")
     site = _site("top_k", a, isinstance(axis, types.NoneType))
@@ -269,7 +310,7 @@ def _top_k(a: Any, k: Any, axis: Any = -1, mode: Any = "largest", sorted: Any = 
         values, indices = np.empty(shape, rows.dtype), np.empty(shape, np.int64)
         key = (site, np.int64(k), axis, code(mode), np.int64(sort)) + rows.shape + rows.strides
         addresses = _address(rows), _address(values), _address(indices)
-        _eager_top_k(key, addresses, (rows, k, axis, code(mode), sort, values, indices))
+        _eager_top_k(key, addresses, (rows, k, axis, mode, sort, values, indices))
         return values, indices
 
     select = njit(along_last)
