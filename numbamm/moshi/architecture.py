@@ -49,7 +49,7 @@ _READ = {
 _INERT = {
     *("moshi_name", "mimi_name", "mimi_config_name", "tokenizer_name", "model_id"),
     *("hidden_scale", "depformer_dim_feedforward", "extra_heads_num_heads", "extra_heads_dim"),
-    *("quantize", "quantization", "depformer_context", "depformer_causal"),
+    *("quantize", "quantization", "quantization_config", "depformer_context", "depformer_causal"),
     *("gradient_checkpointing", "lora", "lora_rank", "lora_scaling"),
 }
 _REFUSED = {

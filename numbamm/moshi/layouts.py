@@ -5,7 +5,7 @@ attention weights in one tensor.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,8 +26,11 @@ _ATTENTION = re.compile(r"(.+\.self_attn\.(?:in|out)_proj)[._]weight")
 _MLX_NORM = re.compile(r"(^out_norm|\.norm[12])\.weight$")
 
 
-def read_layout(stored: Contents, architecture: Architecture) -> dict[str, Entry]:
-    rules = [*bitsandbytes.RULES, *_mlx_rules(stored, architecture.shape.width)]
+def read_layout(
+    stored: Contents, architecture: Architecture, dialect: Sequence[Rule] = ()
+) -> dict[str, Entry]:
+    """`dialect` has the rules that a quantization config asks for."""
+    rules = dialect or [*bitsandbytes.RULES, *_mlx_rules(stored, architecture.shape.width)]
     depformer, entries = architecture.depformer, dict[str, Entry]()
     for name, entry in entries_of(join_layers(stored, rules)).items():
         if name.startswith(("depformer", "linears.")) and depformer is None:

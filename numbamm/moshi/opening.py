@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from ..io.choice import choose
+from ..io.dialects import rules_for
 from ..io.entries import Entry
 from ..io.files import quoted, refusal
 from ..io.folder import Source
@@ -40,7 +41,10 @@ def open_model(source: Source, name: str | None) -> StoredModel:
         config = saved_config(contents)
     config = config or source.settings(posixpath.join(folder, "config.json"))
     architecture = Architecture(config or Settings(contents.path, {}))
-    entries = read_layout(contents, architecture)
+    # A model of ours keeps its source's config, though its tensors are no longer in that dialect.
+    has_dialect = KEY not in contents.metadata and architecture.config.get("quantization_config")
+    dialect = rules_for(source, posixpath.join(folder, "config.json"))[0] if has_dialect else []
+    entries = read_layout(contents, architecture, dialect)
     own = entries.pop(TOKENIZER, None)
     read_tokenizer = partial(_read_tokenizer, own, source, folder, architecture.config)
     hint = "" if config else "; with no config.json beside it, it is taken for Moshi 7B"

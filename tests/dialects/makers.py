@@ -60,3 +60,13 @@ def altered(folder, model, settings=(), tensors=()):
     stored |= {name if "." in name else f"layer.{name}": t for name, t in dict(tensors).items()}
     (file,) = (FIXTURES / model).glob("*config.json")
     return write(folder, config, {k: v for k, v in stored.items() if v is not None}, file.name)
+
+
+def act_order_gptq(rng, rows, columns):
+    """A random layer's tensors, of 4 bits in groups of 16, and the weights that they stand for."""
+    codes, groups = rng.integers(16, size=(columns, rows)), rng.permutation(columns) // 16
+    scales = rng.uniform(0.02, 0.05, (columns // 16, rows)).astype(np.float16)
+    words = (codes.reshape(-1, 8, rows) << 4 * np.arange(8)[:, None]).sum(axis=1).astype(np.int32)
+    zeros = np.full((columns // 16, rows // 8), 0x77777777, np.int32)  # 8, less one
+    stored = {"qweight": words, "qzeros": zeros, "scales": scales, "g_idx": groups.astype(np.int32)}
+    return stored, ((codes - 8) * scales[groups].astype("f")).T.astype("f")

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numbamm as nmm
 from numbamm.cli import main
 from numbamm.llm import LanguageModel
+from tests.dialects.makers import act_order_gptq
 
 from .cases import FAMILIES, FIXTURES, PACKED, QUANTIZED, TOKENS, altered, expected, rewritten
 
@@ -58,17 +59,11 @@ def test_gptq_with_reordered_columns_and_experts_runs_packed(tmp_path, rng):
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 16, "desc_act": True, "sym": False}
     packed = altered("qwen3_moe", tmp_path / "packed", quantization_config=settings)
     floats = altered("qwen3_moe", tmp_path / "floats")
-    pieces, decoded, shifts = {}, {}, 4 * np.arange(8)
+    pieces, decoded = {}, {}
     for name, tensor in nmm.load(floats).items():
         if name.endswith("_proj.weight"):
-            (rows, columns), layer = tensor.shape, name.removesuffix("weight")
-            codes, groups = rng.integers(16, size=(columns, rows)), rng.permutation(columns) // 16
-            scales = rng.uniform(0.02, 0.05, (columns // 16, rows)).astype(np.float16)
-            words = (codes.reshape(-1, 8, rows) << shifts[:, None]).sum(axis=1).astype(np.int32)
-            zeros = np.full((columns // 16, rows // 8), 0x77777777, np.int32)  # 8, less one
-            pieces |= {name: None, f"{layer}qweight": words, f"{layer}qzeros": zeros}
-            pieces |= {f"{layer}scales": scales, f"{layer}g_idx": groups.astype(np.int32)}
-            decoded[name] = ((codes - 8) * scales[groups].astype("f")).T.astype("f")
+            parts, decoded[name] = act_order_gptq(rng, *tensor.shape)
+            pieces |= {name: None} | {name.removesuffix("weight") + p: parts[p] for p in parts}
     for folder, tensors in (packed, pieces), (floats, decoded):
         rewritten("qwen3_moe/model.safetensors", folder / "model.safetensors", tensors=tensors)
     got = logits_of(LanguageModel.load(packed, exact=True, cache_dtype=np.float32))

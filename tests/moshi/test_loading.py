@@ -1,18 +1,20 @@
 import json
 import logging
+import re
 import shutil
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import numbamm as nmm
 from numbamm.io.settings import Settings
-from numbamm.moshi import MoshiLm, stored
+from numbamm.moshi import GenerateConfig, MoshiGenState, MoshiLm, stored
 from numbamm.moshi.architecture import Architecture
 from numbamm.moshi.tokenizer import Tokenizer
+from tests.dialects.makers import act_order_gptq, write
 from tests.mimi.cases import FIXTURES as CODECS
-from tests.moshi.cases import FIXTURES, check_against_kyutai
+from tests.moshi.cases import FIXTURES, Scripted, check_against_kyutai, converse, expected
 from tests.moshi.tokenizers import tokenizer
 
 SAMPLES = FIXTURES.parent / "samples"
@@ -256,3 +258,27 @@ def test_a_merged_lora_loads_and_an_unmerged_one_is_refused(tmp_path):
     )
     with pytest.raises(nmm.FormatError, match="lora_A"):
         MoshiLm.load(folder)
+
+
+@pytest.mark.slow
+def test_gptq_in_act_order_runs_packed_and_is_saved(tmp_path, rng):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 16, "desc_act": True, "sym": False}
+    packed, floats = copy(tmp_path / "gptq", quantization_config=settings), copy(tmp_path / "f32")
+    pieces, decoded = dict(nmm.load(floats)), dict(nmm.load(floats))
+    for name in [name for name in decoded if re.search("proj|linear|_in", name)]:
+        layer = name[: -len(".weight")]
+        parts, decoded[name] = act_order_gptq(rng, *pieces.pop(name).shape)
+        pieces |= {f"{layer}.{part}": array for part, array in parts.items()}
+    write(packed, None, pieces)
+    write(floats, None, decoded)
+    MoshiLm.load(packed).save(saved := tmp_path / "saved.safetensors")
+    assert "gptq" in {getattr(tensor, "format", None) for tensor in nmm.load(saved).values()}
+
+    def logits(path):
+        lm, samplers = MoshiLm.load(path, exact=True), (Scripted([5] * 99), Scripted([7] * 99))
+        state = MoshiGenState(9, *samplers, GenerateConfig.for_model(lm, cache_dtype="float32"))
+        converse(lm, state, expected("moshi")["heard"][:9])
+        return np.concatenate([np.ravel(sampler.seen) for sampler in samplers])
+
+    assert_allclose(logits(packed), logits(floats), rtol=0, atol=1e-4)
+    assert_array_equal(logits(saved), logits(packed))
