@@ -18,6 +18,10 @@ _ROOM = 48  # for a row, in whole vectors of any width
 
 @kernel
 def select_short_rows(element: np.dtype[Any]) -> Task:
+    """The words and positions of the top k of `step` rows, whose elements are `stride` bytes apart.
+
+    `axes` says where each row starts. The results are contiguous rows of k.
+    """
     word = word_dtype(element)
     lanes = lanes_of(word)
 
