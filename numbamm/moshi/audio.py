@@ -144,7 +144,9 @@ class AudioReader:
         for _, run in itertools.groupby(frames, lambda f: (f.rate, f.layout.name, f.format.name)):
             resampler = self._av.AudioResampler("flt", rate=rate)
             for frame in run:
-                _rate(f"reading {quoted(self._path)}", frame.rate)
+                if not _LEAST_RATE <= frame.rate <= _MOST_RATE:
+                    allowed = f"{_LEAST_RATE} to {_MOST_RATE}"
+                    raise self._refusal(f"its rate must be from {allowed} Hz, got {frame.rate}")
                 yield from resampler.resample(frame)
             yield from resampler.resample(None)
 

@@ -255,7 +255,7 @@ def cut_flac(path):
         (lambda path: path.touch(), nmm.FormatError, "the file is empty"),
         (lambda path: path.write_text("<html>" * 99), nmm.FormatError, "not audio or video"),
         (lambda path: soundfile.write(path, [], 8000), nmm.FormatError, "holds no samples"),
-        (lambda path: soundfile.write(path, [0.0], 1), ValueError, "must be from 100 to"),
+        (lambda path: soundfile.write(path, [0.0], 1), nmm.FormatError, "must be from 100 to"),
         (lambda path: soundfile.write(path, [np.nan] * 99, 8000, "FLOAT"), nmm.FormatError, "NaN"),
         (cut_flac, nmm.FormatError, "damaged"),
     ],
