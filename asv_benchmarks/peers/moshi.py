@@ -19,6 +19,7 @@ import numpy as np
 import soundfile
 
 import numbamm as nmm
+from numbamm._integers import ceildiv
 from numbamm.cpu.plan import Plan
 from numbamm.moshi import GenerateConfig, LogitsProcessor, Mimi, MoshiGenState
 
@@ -123,7 +124,7 @@ def _pytorch_step() -> Callable[[], object]:
         key = (int(parts[2]) % 4, *parts[3:]) if name.startswith("transformer.") else name
         if key not in made:
             count = like.numel()
-            made[key] = noise.repeat(-(-count // len(noise)))[:count].reshape(like.shape)
+            made[key] = noise.repeat(ceildiv(count, len(noise)))[:count].reshape(like.shape)
         return torch.ones_like(made[key]) if name.endswith("alpha") else made[key]
 
     model.load_state_dict({n: weights(n, w) for n, w in model.state_dict().items()}, assign=True)

@@ -1,5 +1,6 @@
 """Inputs that the top-k and compression benchmarks share."""
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -16,7 +17,7 @@ def gaussian(size: int, seed: int = 0) -> Floats:
 
 def unlike_rows(size: int, seed: int = 0) -> Floats:
     """Gaussian rows whose scales are log-normal, spanning some six orders of magnitude."""
-    rows = -(-size // _ROW)
+    rows = math.ceil(size / _ROW)
     scales = np.random.default_rng(1).lognormal(0, 2, (rows, 1)).astype(np.float32)
     return (gaussian(rows * _ROW, seed).reshape(rows, _ROW) * scales).reshape(-1)[:size]
 
