@@ -120,6 +120,32 @@ def test_none_is_no_array_and_no_number():
         product(None, x)
 
 
+@pytest.mark.parametrize("number", [2.0, 2, True, np.array(2.0), np.array(2)], ids=repr)
+def test_a_number_is_an_array_with_no_axis(number):
+    x, q = np.ones(64, np.float32), nmm.quantize(np.ones((8, 64)), "q8_0")
+    for a, b in (number, x), (x, number), (number, q), (q, number):
+        fails_alike(product, a, b)
+    fails_alike(nearest, number, q, 1)
+    fails_alike(njit(lambda x, q, bias: nmm.qmatmul(x, q, bias=bias)), x, q, number)
+    fails_alike(njit(lambda a: nmm.top_k(a, 1)), number)
+
+
+@pytest.mark.slow
+def test_a_flattened_number_can_be_selected():
+    same(njit(lambda a: nmm.top_k(a, 1, axis=None)), 2.0)
+
+
+@pytest.mark.slow
+def test_a_dtype_can_be_a_string():
+    a, q = np.full((2, 70), 127, np.int8), nmm.quantize(np.ones((8, 64)), "q8_0")
+    same(njit(lambda a: nmm.matmul(a, a.T, dtype="int32")), a)
+    same(njit(lambda a: nmm.matmul(a, a.T, dtype="f4", scale=2)), a)
+    same(njit(lambda q: nmm.dequantize(q, "float64")), q)
+    fails_alike(njit(lambda a: nmm.matmul(a, a.T, dtype="int33")), a)
+    fails_alike(njit(lambda q: nmm.dequantize(q, "int32")), q)
+    fails_alike(njit(lambda q: nmm.dequantize(q, "float33")), q)
+
+
 @pytest.mark.slow
 def test_an_out_or_a_bias_of_the_wrong_kind():
     x, q = np.ones((2, 64), np.float32), nmm.quantize(np.ones((64, 64)), "q8_0")

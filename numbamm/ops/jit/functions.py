@@ -12,10 +12,11 @@ from numba import njit, types
 from numba.extending import overload
 from numpy.typing import NDArray
 
-from ..._arrays import FLOAT_DTYPES
+from ..._arrays import FLOAT_DTYPES, native
 from ...device.choice import CPU
 from ...device.host import as_dtype, native_call, thread_count
 from ...device.protocol import Plan
+from .. import arguments
 from ..array import dequantize
 from ..matmul import matmul, prepare
 from ..matmul_rules import product_dtype
@@ -27,6 +28,7 @@ from .overloads import annotated
 # ruff: noqa: RUF005  (Numba joins tuples only with `+`)
 
 _OPTIONAL_ARRAY = types.Array | types.NoneType
+_DTYPE, _DTYPE_WORDS = types.DTypeSpec | types.StringLiteral, "a NumPy dtype or a constant string"
 _OPTIONAL_REAL = types.Float | types.Integer | types.NoneType
 
 
@@ -44,6 +46,21 @@ def _require(call: str, name: str, kind: Any, wanted: Any, what: str) -> None:
     """An argument that is left out comes as its default value, or as `Omitted`."""
     if not isinstance(kind, wanted) and kind is not None and not isinstance(kind, types.Omitted):
         raise TypeError(f"{call}: in @njit code, {name} must be {what}, got {kind}")
+
+
+def _as_array(call: str, name: str, kind: Any) -> Any:
+    """An operand's array type. A number counts as an array with no axis, as it does in Python."""
+    if isinstance(kind, types.Number | types.Boolean):
+        return types.Array(types.unliteral(kind), 0, "C")
+    _require(call, name, kind, types.Array, "an array")
+    return kind
+
+
+def _as_floats(call: str, name: str, kind: Any) -> Any:
+    """The array type of what a `QuantizedArray` is multiplied by."""
+    array = _as_array(call, name, kind)
+    _require(call, name, array.dtype, types.Float, "float32 or float64")
+    return array
 
 
 def _require_quantized(call: str, q: Any) -> None:
@@ -113,9 +130,9 @@ def _qmatmul(
     x: Any, q: Any, out: Any = None, bias: Any = None, scale: Any = None, exact: Any = False
 ) -> Any:
     _require_quantized("qmatmul", q)
-    _require("qmatmul", "x", x, types.Array, "an array")
-    for name, kind in ("out", out), ("bias", bias):
-        _require("qmatmul", name, kind, _OPTIONAL_ARRAY, "an array")
+    x = _as_floats("qmatmul", "x", x)
+    bias = _as_array("qmatmul", "bias", bias) if _is_given(bias) else bias
+    _require("qmatmul", "out", out, _OPTIONAL_ARRAY, "an array")
     _require("qmatmul", "scale", scale, _OPTIONAL_REAL, "a real number")
     _require("qmatmul", "exact", exact, types.Boolean | bool, "True or False")
     if not x.ndim:
@@ -148,12 +165,13 @@ def _eager_dequantize(q: Any, out: NDArray[Any]) -> Plan | None:
     return CPU.dequantize(q._matrix, out.dtype) if out.size else None
 
 
-@overload(dequantize)
+@overload(dequantize, prefer_literal=True)
 @annotated
 def _dequantize(q: Any, dtype: Any = np.float32) -> Any:
     _require_quantized("dequantize", q)
-    if isinstance(dtype, types.NoneType):
-        raise TypeError("dequantize: in @njit code, dtype must be float32 or float64, got None")
+    _require("dequantize", "dtype", dtype, _DTYPE | type, _DTYPE_WORDS)
+    if isinstance(dtype, types.StringLiteral):
+        arguments.float_dtype("dequantize", dtype.literal_value)
     site = _site("dequantize", q, dtype)
 
     def implementation(q: Any, dtype: Any = np.float32) -> Any:
@@ -177,17 +195,19 @@ def _eager_matmul(
     return prepare(CPU, *layouts, room, chosen, factor, thread_count()).plan
 
 
-@overload(matmul)
+@overload(matmul, prefer_literal=True)
 @annotated
 def _matmul(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = None) -> Any:
-    _require("matmul", "dtype", dtype, types.DTypeSpec | types.NoneType, "a NumPy dtype")
+    _require("matmul", "dtype", dtype, _DTYPE | types.NoneType, _DTYPE_WORDS)
     _require("matmul", "scale", scale, _OPTIONAL_REAL, "a real number")
     _require("matmul", "out", out, _OPTIONAL_ARRAY, "an array")
     is_quantized = isinstance(b, QuantizedType) and not _is_given(dtype)
-    if not is_quantized:
-        _require("matmul", "b", b, types.Array, "an array")
-    if is_quantized or _is_given(dtype) or not is_array(a):
-        _require("matmul", "a", a, types.Array, "an array")
+    if is_quantized:
+        a = _as_floats("matmul", "a", a)
+    elif is_array(a) and not _is_given(dtype):
+        b = _as_floats("matmul", "b", b)
+    else:
+        a, b = _as_array("matmul", "a", a), _as_array("matmul", "b", b)
     if not (a.ndim and b.ndim):
         raise ValueError("matmul: a and b need at least one axis")
     if is_array(a):
@@ -196,7 +216,7 @@ def _matmul(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = Non
         return lambda a, b, out=None, dtype=None, scale=None: qmatmul(a, b.T, out, scale=scale)
     if is_quantized:
         return _backward(_site("backward", a, b, out))
-    asked = as_dtype(dtype.dtype) if _is_given(dtype) else None
+    asked = _named_dtype(dtype) if _is_given(dtype) else None
     result_dtype = product_dtype(as_dtype(a.dtype), as_dtype(b.dtype), asked)
     site, name = _site("matmul", a, b, out, dtype, scale), "" if asked is None else asked.name
 
@@ -221,6 +241,12 @@ def _matmul(a: Any, b: Any, out: Any = None, dtype: Any = None, scale: Any = Non
         return fill(a, b, np.empty(shape, result_dtype), scale)
 
     return implementation
+
+
+def _named_dtype(kind: Any) -> np.dtype[Any]:
+    if isinstance(kind, types.StringLiteral):
+        return native(arguments.as_dtype("matmul", "dtype", kind.literal_value))
+    return np.dtype(as_dtype(kind.dtype))
 
 
 def _times_columns(v: Any, out: Any) -> Any:
@@ -293,7 +319,7 @@ def _eager_top_k(
 @overload(top_k, prefer_literal=True)
 @annotated
 def _top_k(a: Any, k: Any, axis: Any = -1, mode: Any = "largest", sorted: Any = True) -> Any:
-    _require("top_k", "a", a, types.Array, "an array")
+    a = _as_array("top_k", "a", a)
     _require("top_k", "k", k, types.Integer, "an integer")
     _require("top_k", "axis", axis, types.Integer | types.NoneType | int, "an integer")
     _require("top_k", "mode", mode, types.StringLiteral | types.UnicodeType | str, "a string")
@@ -316,7 +342,7 @@ def _top_k(a: Any, k: Any, axis: Any = -1, mode: Any = "largest", sorted: Any = 
     select = njit(along_last)
     if isinstance(axis, types.NoneType):
         return lambda a, k, axis=-1, mode="largest", sorted=True: select(
-            a.ravel(), k, -1, mode, sorted
+            np.asarray(a).ravel(), k, -1, mode, sorted
         )
     if not a.ndim:
         raise np.exceptions.AxisError("top_k: a has no axis")
