@@ -9,6 +9,8 @@ import runpy
 
 import pytest
 
+import numbamm as nmm
+from asv_benchmarks.suites import quantized
 from tests.processes import ROOT, run_python
 
 PUBLIC = [
@@ -91,3 +93,8 @@ def test_nothing_needs_what_windows_and_macos_lack(suffix, tmp_path):
         print((np.ones((9, 1024), np.float32) @ nmm.load(path)["w"].T).mean().round())
     """
     assert run_python(code) == "1024.0\n"
+
+
+def test_the_benchmarks_name_every_format_that_has_an_encoder():
+    encodable = [name for name, format in nmm.FORMATS.items() if format.can_quantize]
+    assert sorted(quantized.ENCODABLE) == sorted(encodable)

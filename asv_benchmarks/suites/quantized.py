@@ -6,8 +6,14 @@ import numpy as np
 
 import numbamm as nmm
 
-ENCODABLE = [name for name, format in nmm.FORMATS.items() if format.can_quantize]
-READ_ONLY = [name for name, f in nmm.FORMATS.items() if f.in_gguf and not f.can_quantize]
+# Written out, since asv names a case by its place in the list. A list taken from the
+# commit under test would set two different formats side by side under one name.
+ENCODABLE = [
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q1_0", "q2_0", "tq1_0", "tq2_0"),
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4"),
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
+    *("affine", "hqq", "nf4", "fp4", "fp8"),
+]
 SIZE = 4096
 
 
@@ -17,8 +23,19 @@ def _gaussian(*shape: int) -> np.ndarray:
 
 def _weights(name: str) -> nmm.QuantizedArray:
     """Repeated rows, so that making them needs no more memory than holding them."""
-    rows = _random_rows(name) if name in READ_ONLY else nmm.quantize(_gaussian(16, SIZE), name)
-    return rows[np.arange(SIZE) % 16]
+    return _rows(name)[np.arange(SIZE) % 16]
+
+
+def _rows(name: str) -> nmm.QuantizedArray:
+    """Sixteen rows, also on a commit that reads the format and cannot encode it."""
+    if nmm.FORMATS[name].can_quantize:
+        return nmm.quantize(_gaussian(16, SIZE), name)
+    return _random_rows(name)
+
+
+def _skip_without_encoder(name: str) -> None:
+    if not nmm.FORMATS[name].can_quantize:
+        raise NotImplementedError(f"this commit cannot encode {name}")
 
 
 def _random_rows(name: str) -> nmm.QuantizedArray:
@@ -31,7 +48,7 @@ def _random_rows(name: str) -> nmm.QuantizedArray:
 
 
 class Qmatmul:
-    params = (ENCODABLE + READ_ONLY, [1, 8, 256])
+    params = (ENCODABLE, [1, 8, 256])
     param_names = ("format", "rows")
 
     def setup(self, name: str, rows: int) -> None:
@@ -103,6 +120,7 @@ class Codec:
     param_names = ("format",)
 
     def setup(self, name: str) -> None:
+        _skip_without_encoder(name)
         self.w = _gaussian(512, SIZE)
         self.q = nmm.quantize(self.w, name)
         nmm.dequantize(self.q)
@@ -122,6 +140,9 @@ class FirstCall:
     params = (ENCODABLE, ["cold", "warm"])
     param_names = ("format", "cache")
     repeat = 2
+
+    def setup(self, name: str, cache: str) -> None:
+        _skip_without_encoder(name)
 
     def timeraw_first_qmatmul(self, name: str, cache: str) -> tuple[str, str]:
         # A pickle carries any format's blocks, and opening it compiles nothing.
