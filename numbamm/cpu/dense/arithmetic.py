@@ -119,10 +119,12 @@ class Reader:
         if len(runs) == 1:
             return self.factors(runs[0], lines)
         size = self.arithmetic.factor.itemsize
-        first, *others = (self.factors(run, lines).view(f"u{size}").to(np.uint32) for run in runs)
-        for place, factors in enumerate(others, 1):
-            first |= factors << 8 * size * place
-        return self._words(first)
+        # Widened with their signs, which takes int8 to a word in one instruction.
+        *lower, words = (self.factors(run, lines).view(f"i{size}").to(np.int32) for run in runs)
+        words <<= 8 * size * len(lower)
+        for place, factors in enumerate(lower):
+            words |= (factors & (1 << 8 * size) - 1) << 8 * size * place
+        return self._words(words)
 
     def _words(self, bits: Value) -> Value:
         return (bits.view(np.uint32) ^ 0x80808080 if self.flips else bits).view(self.arithmetic.sum)

@@ -22,7 +22,7 @@ from ..simd import (
 from .arithmetic import Arithmetic
 from .narrow import WIDENED_PAIRS, ByteDots, PairDots, flushes_nothing, least_exponent
 from .routine import routine
-from .sizes import BLOCK_DEPTH, LINE, MOST_TILES_ACROSS, TILE_ROWS, TILE_VECTORS
+from .sizes import BLOCK_DEPTH, FETCHES_NEXT_BAND, LINE, MOST_TILES_ACROSS, TILE_ROWS, TILE_VECTORS
 from .tiles import Sums, clipped, multiply_tile
 
 _UNROLL = 4
@@ -164,6 +164,7 @@ def _add_tile(
         for row in range(TILE_ROWS):
             (band.start + band.stride * (TILE_ROWS + row) + word * size).prefetch(2)
 
+    fetch = (LINE // size, fetch_next_band) if FETCHES_NEXT_BAND else None
     row_bytes = most_vectors * lanes * size
     with when(band.words > LINE // size):  # or else they would come too late
         for row in range(TILE_ROWS):
@@ -185,6 +186,6 @@ def _add_tile(
                     starts=starts,
                     unroll=_UNROLL if is_usual else 1,
                     chains=2 if is_usual and vectors == 1 else 1,
-                    fetch=(LINE // size, fetch_next_band) if is_usual else None,
+                    fetch=fetch if is_usual else None,
                 )
                 target.add(totals)

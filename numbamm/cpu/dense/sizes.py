@@ -16,6 +16,7 @@ B_BLOCK_BYTES = isa.shapes.second_cache * 3 // 8
 MOST_TILES_ACROSS = 64  # in a block of B
 SHALLOW_BLOCK_ROWS = 128  # so few wait for B, which comes sooner in shallow, wide blocks
 NARROW_BLOCK_ROWS = 32 * TILE_ROWS  # with one block of B, A is read once: keep it near
+FETCHES_NEXT_BAND = _IS_WIDE  # of A; on Zen 3 that costs up to a quarter of the speed
 UNPACKED_A_COLUMNS = 512  # a task up to so wide reads A where it lies
 CROWDED_A_COLUMNS = 64  # the same, where A's alignment slows that reading
 PACKING_COST = 12  # of a word, in multiply-adds
